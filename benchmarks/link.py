@@ -25,10 +25,10 @@ def over_link(command: list[str], mbit: int, bytes_file: Path) -> list[str]:
     """`command` on a link of `mbit` Mbit/s. The bytes that crossed it go to `bytes_file`."""
     user = [] if os.geteuid() == 0 else ["--user", "--map-root-user"]
     inside = [sys.executable, "-m", "benchmarks.link", str(mbit), str(bytes_file)]
-    return [_tool("unshare"), *user, "--net", *inside, *command]
+    return [find_tool("unshare"), *user, "--net", *inside, *command]
 
 
-def _tool(name: str) -> str:
+def find_tool(name: str) -> str:
     # An ordinary user's PATH often lacks the sbin folders, where ip and tc are.
     path = shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin", "/sbin"]))
     if path is None:
@@ -37,7 +37,7 @@ def _tool(name: str) -> str:
 
 
 def _call(tool: str, arguments: str) -> str:
-    done = subprocess.run([_tool(tool), *arguments.split()], capture_output=True, text=True)
+    done = subprocess.run([find_tool(tool), *arguments.split()], capture_output=True, text=True)
     if done.returncode != 0:
         raise BenchmarkError(f"`{tool} {arguments}` failed: {done.stderr.strip()}")
     return done.stdout

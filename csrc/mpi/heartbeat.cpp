@@ -1,6 +1,8 @@
 #include "mpi/heartbeat.h"
 
 #include <algorithm>
+#include <array>
+#include <set>
 
 #include "core/log.h"
 
@@ -10,7 +12,10 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr int64_t kFarewell = -1;
-constexpr Seconds kTimeToAbort = 3s;  // What mpirun takes to end the ranks.
+constexpr Seconds kTimeToAbort = 5s;  // What mpirun takes to end the ranks of several hosts.
+
+// How long a launcher may take to end by itself.
+Seconds launcher_grace(Seconds timeout) { return std::min<Seconds>(timeout / 10, 10s); }
 
 bool is_done(MPI_Request& request) {
   int done = 0;
@@ -18,12 +23,47 @@ bool is_done(MPI_Request& request) {
   return done != 0;
 }
 
+std::vector<std::string> host_of_each_rank(MPI_Comm ranks) {
+  using Name = std::array<char, MPI_MAX_PROCESSOR_NAME>;
+  int size = 0;
+  MPI_Comm_size(ranks, &size);
+  Name mine{};
+  int length = 0;
+  MPI_Get_processor_name(mine.data(), &length);
+  std::vector<Name> all(size);
+  MPI_Allgather(&mine, sizeof mine, MPI_BYTE, all.data(), sizeof mine, MPI_BYTE, ranks);
+  std::vector<std::string> hosts;
+  hosts.reserve(size);
+  for (const Name& name : all) hosts.emplace_back(name.data());
+  return hosts;
+}
+
 }  // namespace
 
 Heartbeat::Heartbeat(MPI_Comm world, const Attendance& own, Seconds timeout)
-    : own_(own), timeout_(timeout) {
+    : own_(own),
+      timeout_(timeout),
+      patience_(std::max(timeout / 2, timeout - kTimeToAbort - launcher_grace(timeout))),
+      period_(std::min<Seconds>(patience_ / 10, 500ms)) {
   check(MPI_Comm_dup(world, &ring_), "MPI_Comm_dup");
   MPI_Comm_set_errhandler(ring_, MPI_ERRORS_ARE_FATAL);
+  int rank = 0;
+  MPI_Comm_rank(ring_, &rank);
+  const std::vector<std::string> hosts = host_of_each_rank(ring_);
+  const auto size = static_cast<int>(hosts.size());
+  host_ = hosts[rank];
+
+  const auto link = [&](int speaker, int listener) {
+    if (speaker == rank) watchers_.push_back({listener});
+    if (listener != rank) return;
+    watched_.push_back({speaker, hosts[speaker]});
+    if (hosts[speaker] != host_ && !guard_) guard_.emplace(launcher_grace(timeout));
+  };
+  std::set<std::string> seen;
+  for (int other = 0; other < size; ++other) {
+    link((other + size - 1) % size, other);
+    if (seen.insert(hosts[other]).second && other > 1) link(0, other);
+  }
   thread_ = std::thread([this] { beat(); });
 }
 
@@ -39,49 +79,50 @@ Heartbeat::~Heartbeat() {
 
 // Time is counted in naps, so that a job that is suspended as a whole blames nobody.
 void Heartbeat::beat() {
-  int rank = 0;
-  int size = 0;
-  MPI_Comm_rank(ring_, &rank);
-  MPI_Comm_size(ring_, &size);
-  const int watched = (rank + size - 1) % size;
-  const Seconds patience = std::max(timeout_ / 2, timeout_ - kTimeToAbort);
-  const Seconds period = std::min<Seconds>(patience / 10, 500ms);
-
-  int64_t said = 0;
-  int64_t heard = 0;
-  int64_t arriving = 0;
-  MPI_Request send = MPI_REQUEST_NULL;
-  MPI_Request receive = MPI_REQUEST_NULL;
-  MPI_Irecv(&arriving, 1, MPI_INT64_T, watched, 0, ring_, &receive);
-  Seconds silent{};
-  Seconds absent{};
-  for (bool leaving = false; said != kFarewell || heard != kFarewell || !is_done(send);) {
-    const Seconds nap = leaving ? 1ms : period;
+  for (bool leaving = false, parted = false; !parted;) {
+    const Seconds nap = leaving ? 1ms : period_;
     {
       std::unique_lock lock(mutex_);
       leaving = wake_.wait_for(lock, nap, [&] { return leaving_ != leaving; }) || leaving;
     }
-    if (said != kFarewell && is_done(send)) {
-      said = leaving ? kFarewell : own_.entered.load();
-      MPI_Isend(&said, 1, MPI_INT64_T, (rank + 1) % size, 0, ring_, &send);
-    }
-    silent += nap;
-    absent += nap;
-    while (heard != kFarewell && is_done(receive)) {
-      if (arriving != heard) absent = {};
-      heard = arriving;
-      silent = {};
-      if (heard != kFarewell) MPI_Irecv(&arriving, 1, MPI_INT64_T, watched, 0, ring_, &receive);
-    }
-    if (heard == kFarewell) silent = {};
-    if (!own_.waiting || heard >= own_.entered) absent = {};
-    if (std::max(silent, absent) < patience) continue;
-    logger().error("rank {} has {} for {:.3g} s, so the job ends (--timeout is {})", watched,
-                   silent + 2 * period >= patience ? "been dead, frozen or cut off"
-                                                   : "kept the others waiting",
-                   patience.count(), timeout_.count());
-    MPI_Abort(ring_, 1);
+    parted = true;
+    for (Watcher& watcher : watchers_) parted &= speak(watcher, leaving);
+    for (Watched& watched : watched_) parted &= listen(watched, nap);
   }
+}
+
+bool Heartbeat::speak(Watcher& to, bool leaving) const {
+  if (!is_done(to.send)) return false;
+  if (to.said == kFarewell) return true;
+  to.said = leaving ? kFarewell : own_.entered.load();
+  MPI_Isend(&to.said, 1, MPI_INT64_T, to.rank, 0, ring_, &to.send);
+  return false;
+}
+
+bool Heartbeat::listen(Watched& to, Seconds nap) const {
+  to.silent += nap;
+  to.absent += nap;
+  while (to.heard != kFarewell && is_done(to.receive)) {  // At first there is no request.
+    if (to.arriving != to.heard) to.absent = {};
+    to.heard = to.arriving;
+    to.silent = {};
+    if (to.heard == kFarewell) break;
+    MPI_Irecv(&to.arriving, 1, MPI_INT64_T, to.rank, 0, ring_, &to.receive);
+  }
+  if (to.heard == kFarewell) to.silent = {};
+  if (!own_.waiting || to.heard >= own_.entered) to.absent = {};
+  if (std::max(to.silent, to.absent) >= patience_) accuse(to);
+  return to.heard == kFarewell;
+}
+
+void Heartbeat::accuse(const Watched& suspect) const {
+  const bool far = suspect.host != host_;
+  const bool silent = suspect.silent + 2 * period_ >= patience_;
+  logger().error("rank {}{} has {}{} for {:.3g} s, so the job ends (--timeout is {})", suspect.rank,
+                 far ? " on " + suspect.host : "",
+                 silent ? "been dead, frozen or cut off" : "kept the others waiting",
+                 silent && far ? " from " + host_ : "", patience_.count(), timeout_.count());
+  MPI_Abort(ring_, 1);
 }
 
 }  // namespace flatshard::mpi
