@@ -39,7 +39,7 @@ target_link_libraries(flatshard_cuda_libraries INTERFACE ${cuda_libraries} ${CMA
 # The host code is plain C++, so the tests link these very objects with their stand-ins.
 add_library(flatshard_cuda_host OBJECT
   attention.cpp backend.cpp communicator.cpp graph.cpp matmul.cpp memory.cpp nccl_link.cpp
-  selection.cpp stream.cpp vendor.cpp watchdog.cpp fused_attention.cpp)
+  selection.cpp stream.cpp vendor.cpp watchdog.cpp fused_attention.cpp ragged.cpp)
 target_link_libraries(flatshard_cuda_host PUBLIC flatshard_cuda_headers flatshard_internal)
 # Optimizing or instrumenting cuDNN's front end takes minutes, and it only fills in descriptors.
 set_source_files_properties(fused_attention.cpp PROPERTIES
@@ -74,8 +74,9 @@ set(CMAKE_CUDA_EXTENSIONS OFF)
 set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)  # Which CMake before 3.25.2 does not know.
 
 add_library(flatshard_cuda_kernels OBJECT
-  kernels/adamw.cu kernels/cross_entropy.cu kernels/elementwise.cu kernels/embedding.cu
-  kernels/plain_attention.cu kernels/rms_norm.cu kernels/scalars.cu kernels/sums.cu)
+  kernels/adamw.cu kernels/cross_entropy.cu kernels/documents.cu kernels/elementwise.cu
+  kernels/embedding.cu kernels/plain_attention.cu kernels/rms_norm.cu kernels/scalars.cu
+  kernels/sums.cu)
 target_include_directories(flatshard_cuda_kernels PRIVATE
   ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/csrc)
 target_compile_options(flatshard_cuda_kernels PRIVATE

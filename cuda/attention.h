@@ -20,8 +20,8 @@ class Attentions {
   void run(const Queue& queue, const op::AttentionBackward& op);
 
  private:
-  // Columns and stride of the nine operands, then rows, length, head size and window.
-  using Key = std::array<int64_t, 22>;
+  // Rows, length, head size, window, whether it is packed, and each operand's columns and stride.
+  using Key = std::array<int64_t, 23>;
 
   bool run_fused(const Queue& queue, const op::AttentionBackward& op);
   bool decline(const std::string& reason);

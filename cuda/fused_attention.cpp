@@ -5,6 +5,7 @@
 #include <cmath>
 #include <unordered_map>
 
+#include "core/arithmetic.h"
 #include "flatshard/error.h"
 
 namespace flatshard::cuda {
@@ -12,67 +13,110 @@ namespace {
 
 namespace fe = cudnn_frontend;
 using fe::graph::Tensor_attributes;
+using Shared = std::shared_ptr<Tensor_attributes>;
 
-// A tensor's number in the graph is its position in `operands`, from 1.
+// A tensor's number in the graph is its position in `operands`, from 1. A DocumentTable's follow.
 enum Operand : uint8_t { kQ = 1, kK, kV, kOut, kLse, kDOut, kDQ, kDK, kDV };
+enum Listed : uint8_t { kQLengths = kDV + 1, kKvLengths, kQOffsets, kKvOffsets, kLseOffsets };
 
-// cuDNN takes (sequence, head, position, element), and reads packed rows through the strides.
-void describe(Tensor_attributes& tensor, Operand operand, const op::AttentionBackward& op) {
-  const Tensor view = operands(op).at(operand - 1);
-  const int64_t length = op.forward.seq_len;
-  const int64_t dim = op.forward.head_dim;
-  const int64_t sequences = op.forward.q.rows / length;
-  tensor.set_uid(operand);
-  if (operand == kLse) {
-    const int64_t heads = view.rows / sequences;
-    tensor.set_dim({sequences, heads, length, 1})
-        .set_stride({heads * length, length, 1, 1})
-        .set_data_type(fe::DataType_t::FLOAT);
-  } else {
-    tensor.set_dim({sequences, view.cols / dim, length, dim})
-        .set_stride({length * view.stride, dim, view.stride, 1});
+class Definition {
+ public:
+  Definition(fe::graph::Graph& graph, const op::AttentionBackward& op)
+      : graph_(graph),
+        op_(op),
+        ragged_(op.forward.positions),
+        batch_(op.forward.q.rows / (ragged_ ? kLongDocument : op.forward.seq_len)) {
+    graph.set_io_data_type(fe::DataType_t::BFLOAT16)
+        .set_intermediate_data_type(fe::DataType_t::FLOAT)
+        .set_compute_data_type(fe::DataType_t::FLOAT);
+    if (!ragged_) return;
+    q_offsets_ = list(kQOffsets, batch_ + 1, fe::DataType_t::INT64);
+    kv_offsets_ = list(kKvOffsets, batch_ + 1, fe::DataType_t::INT64);
+    lse_offsets_ = list(kLseOffsets, batch_ + 1, fe::DataType_t::INT64);
   }
-}
 
-// cuDNN keeps key k for query q where q - left bound < k <= q + right bound.
-template <class Attributes>
-Attributes causal(const op::Attention& op) {
-  Attributes attributes;
-  attributes.set_attn_scale(1 / std::sqrt(static_cast<float>(op.head_dim)))
-      .set_diagonal_alignment(fe::DiagonalAlignment_t::TOP_LEFT)
-      .set_diagonal_band_right_bound(0);
-  if (op.window > 0 && op.window < op.seq_len) attributes.set_diagonal_band_left_bound(op.window);
-  return attributes;
-}
-
-void define(fe::graph::Graph& graph, const op::AttentionBackward& op, bool deterministic) {
-  graph.set_io_data_type(fe::DataType_t::BFLOAT16)
-      .set_intermediate_data_type(fe::DataType_t::FLOAT)
-      .set_compute_data_type(fe::DataType_t::FLOAT);
-  const auto input = [&](Operand operand) {
-    Tensor_attributes tensor;
-    describe(tensor, operand, op);
-    return graph.tensor(tensor);
-  };
-  const auto output = [&](const std::shared_ptr<Tensor_attributes>& tensor, Operand operand) {
-    describe(tensor->set_output(true), operand, op);
-  };
-  if (!op.d_out) {
+  void forward() {
     const auto [out, lse] =
-        graph.sdpa(input(kQ), input(kK), input(kV),
-                   causal<fe::graph::SDPA_attributes>(op.forward).set_generate_stats(true));
-    output(out, kOut);
-    output(lse, kLse);
-    return;
+        graph_.sdpa(input(kQ), input(kK), input(kV),
+                    masked<fe::graph::SDPA_attributes>().set_generate_stats(true));
+    describe(out->set_output(true), kOut);
+    describe(lse->set_output(true), kLse);
   }
-  const auto [d_q, d_k, d_v] =
-      graph.sdpa_backward(input(kQ), input(kK), input(kV), input(kOut), input(kDOut), input(kLse),
-                          causal<fe::graph::SDPA_backward_attributes>(op.forward)
-                              .set_deterministic_algorithm(deterministic));
-  output(d_q, kDQ);
-  output(d_k, kDK);
-  output(d_v, kDV);
-}
+
+  void backward(bool deterministic) {
+    auto attributes = masked<fe::graph::SDPA_backward_attributes>();
+    attributes.set_deterministic_algorithm(deterministic);
+    if (ragged_) {
+      // Its buffers are sized by these, and its kernels may touch the rest of a last tile.
+      const int64_t rows = round_up(op_.forward.q.rows, 128);
+      attributes.set_max_total_seq_len_q(rows).set_max_total_seq_len_kv(rows);
+    }
+    const auto [d_q, d_k, d_v] = graph_.sdpa_backward(input(kQ), input(kK), input(kV), input(kOut),
+                                                      input(kDOut), input(kLse), attributes);
+    describe(d_q->set_output(true), kDQ);
+    describe(d_k->set_output(true), kDK);
+    describe(d_v->set_output(true), kDV);
+  }
+
+ private:
+  // cuDNN takes (sequence, head, position, element), and reads packed rows through the strides.
+  void describe(Tensor_attributes& tensor, Operand operand) const {
+    const Tensor view = operands(op_).at(operand - 1);
+    const int64_t length = op_.forward.seq_len;
+    const int64_t dim = op_.forward.head_dim;
+    tensor.set_uid(operand);
+    if (operand == kLse) {
+      const int64_t heads = op_.forward.q.cols / dim;
+      tensor.set_dim({batch_, heads, length, 1})
+          .set_stride({heads * length, ragged_ ? 1 : length, ragged_ ? heads : 1, 1})
+          .set_data_type(fe::DataType_t::FLOAT);
+    } else {
+      const int64_t stride = ragged_ ? view.cols : view.stride;
+      tensor.set_dim({batch_, view.cols / dim, length, dim})
+          .set_stride({length * stride, dim, stride, 1});
+    }
+    if (!ragged_) return;
+    const bool is_kv = operand == kK || operand == kV || operand == kDK || operand == kDV;
+    tensor.set_ragged_offset(operand == kLse ? lse_offsets_ : is_kv ? kv_offsets_ : q_offsets_);
+  }
+
+  Shared input(Operand operand) {
+    Tensor_attributes tensor;
+    describe(tensor, operand);
+    return graph_.tensor(tensor);
+  }
+
+  Shared list(Listed which, int64_t count, fe::DataType_t type) {
+    Tensor_attributes tensor;
+    tensor.set_uid(which).set_dim({count, 1, 1, 1}).set_stride({1, 1, 1, 1}).set_data_type(type);
+    return graph_.tensor(tensor);
+  }
+
+  // cuDNN keeps key k for query q where q - left bound < k <= q + right bound.
+  template <class Attributes>
+  Attributes masked() {
+    const op::Attention& f = op_.forward;
+    Attributes attributes;
+    attributes.set_attn_scale(1 / std::sqrt(static_cast<float>(f.head_dim)))
+        .set_diagonal_alignment(fe::DiagonalAlignment_t::TOP_LEFT)
+        .set_diagonal_band_right_bound(0);
+    if (f.window > 0 && f.window < f.seq_len) attributes.set_diagonal_band_left_bound(f.window);
+    if (ragged_) {
+      attributes.set_padding_mask(true)
+          .set_seq_len_q(list(kQLengths, batch_, fe::DataType_t::INT32))
+          .set_seq_len_kv(list(kKvLengths, batch_, fe::DataType_t::INT32));
+    }
+    return attributes;
+  }
+
+  fe::graph::Graph& graph_;
+  const op::AttentionBackward& op_;
+  bool ragged_;
+  int64_t batch_;
+  Shared q_offsets_;
+  Shared kv_offsets_;
+  Shared lse_offsets_;
+};
 
 }  // namespace
 
@@ -84,22 +128,29 @@ void check(cudnnStatus_t status, const char* call) {
 FusedAttention::FusedAttention(cudnnHandle_t handle, const op::AttentionBackward& op,
                                bool deterministic)
     : graph_(std::make_shared<fe::graph::Graph>()) {
-  define(*graph_, op, deterministic);
+  Definition definition(*graph_, op);
+  op.d_out ? definition.backward(deterministic) : definition.forward();
   fe::error_t status = graph_->build(handle, {fe::HeurMode_t::A, fe::HeurMode_t::FALLBACK});
   if (status.is_good()) status = graph_->get_workspace_size(workspace_bytes_);
   if (status.is_bad()) refusal_ = "cuDNN says: " + status.get_message();
 }
 
-void FusedAttention::run(cudnnHandle_t handle, const Queue& queue,
-                         const op::AttentionBackward& op) const {
+void FusedAttention::run(cudnnHandle_t handle, cudaStream_t stream, void* workspace,
+                         const op::AttentionBackward& op, const DocumentTable& documents) const {
   std::unordered_map<int64_t, void*> addresses;
   for (int64_t operand = kQ; const Tensor& tensor : operands(op)) {
     if (tensor) addresses[operand] = tensor.data;
     ++operand;
   }
-  check(cudnnSetStream(handle, queue.stream), "cudnnSetStream");
-  fe::error_t status =
-      graph_->execute(handle, addresses, queue.workspace.reserve(workspace_bytes_));
+  if (op.forward.positions) {
+    addresses.insert({{kQLengths, documents.lengths},
+                      {kKvLengths, documents.lengths},
+                      {kQOffsets, documents.q_offsets},
+                      {kKvOffsets, documents.kv_offsets},
+                      {kLseOffsets, documents.lse_offsets}});
+  }
+  check(cudnnSetStream(handle, stream), "cudnnSetStream");
+  fe::error_t status = graph_->execute(handle, addresses, workspace);
   if (status.is_bad()) throw Error("cuDNN's attention failed: " + status.get_message());
 }
 

@@ -7,7 +7,7 @@
 #include <memory>
 #include <string>
 
-#include "cuda/workspace.h"
+#include "cuda/kernels/operations.h"
 #include "flatshard/kernels.h"
 
 namespace cudnn_frontend::graph {
@@ -26,12 +26,15 @@ inline std::array<Tensor, 9> operands(const op::AttentionBackward& op) {
 
 class FusedAttention {
  public:
-  // For any bf16 tensors with the shapes and strides of those in `op`.
+  // For any bf16 tensors with the shapes and strides of those in `op`. With positions, it is for
+  // dense ones of those shapes, as a ragged batch: see Note [Packed documents] in ragged.cpp.
   FusedAttention(cudnnHandle_t handle, const op::AttentionBackward& op, bool deterministic);
 
   // Why cuDNN cannot do it, or empty if it can.
   const std::string& refusal() const { return refusal_; }
-  void run(cudnnHandle_t handle, const Queue& queue, const op::AttentionBackward& op) const;
+  int64_t workspace_bytes() const { return workspace_bytes_; }
+  void run(cudnnHandle_t handle, cudaStream_t stream, void* workspace,
+           const op::AttentionBackward& op, const DocumentTable& documents = {}) const;
 
  private:
   std::shared_ptr<cudnn_frontend::graph::Graph> graph_;

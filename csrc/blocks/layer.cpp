@@ -10,6 +10,7 @@ Layer::Layer(BlockContext& context, int64_t index, const LayerActivations& saved
              const LayerWorkspace& workspace, bool recompute)
     : runtime_(context.runtime),
       config_(context.config),
+      positions_(context.positions),
       window_(config_.windows.empty() ? 0 : config_.windows.at(index)),
       saved_(saved),
       workspace_(workspace),
@@ -65,7 +66,8 @@ LayerParams Layer::params(const ParamViews& views) const {
 }
 
 LayerMath Layer::math(const ParamViews& weights) const {
-  return {launch_on(runtime_), config_, window_, workspace_.rope_table, params(weights), saved_};
+  return {launch_on(runtime_), config_, window_,   workspace_.rope_table,
+          params(weights),     saved_,  positions_};
 }
 
 void Layer::forward(Tensor out, Tensor in, Pass pass) {

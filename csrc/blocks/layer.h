@@ -27,6 +27,7 @@ class Layer final : public Block {
 
   Runtime& runtime_;
   const ModelConfig& config_;
+  const Tensor& positions_;  // The context's, which follows the micro-batch.
   int64_t window_;
   LayerActivations saved_;
   LayerWorkspace workspace_;

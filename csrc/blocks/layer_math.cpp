@@ -45,7 +45,8 @@ op::Attention LayerMath::attention() const {
           .v = v_part(saved.qkv, config),
           .seq_len = saved.lse.cols,
           .head_dim = config.head_dim,
-          .window = window};
+          .window = window,
+          .positions = positions};
 }
 
 void LayerMath::forward(Tensor out, Tensor in) const {
@@ -64,7 +65,7 @@ void LayerMath::fill_activations(Tensor in) const {
     launch(op::RmsNorm{q_or_k(a.qk, i, dim), q_or_k(a.qk_rstd, i, 1), q_or_k(a.qkv, i, dim),
                        weights.qk_norms.at(i), eps});
   }
-  launch(op::Rope{a.qk, rope_table});
+  launch(op::Rope{a.qk, rope_table, false, positions});
   launch(attention());
   weights.output.forward(launch, a.middle, a.attended);
 
@@ -101,7 +102,7 @@ void LayerMath::attention_backward(const LayerGradients& gradients, Tensor d, Te
   weights.output.backward(launch, d_params.output, accumulate, scratch.d_attended, d, a.attended);
   launch(op::AttentionBackward{q_or_k(d_qkv, 0, dim), q_or_k(d_qkv, 1, dim), v_part(d_qkv, config),
                                scratch.d_attended, attention()});
-  launch(op::Rope{d_qkv.slice_cols(0, qk_width(config)), rope_table, true});
+  launch(op::Rope{d_qkv.slice_cols(0, qk_width(config)), rope_table, true, positions});
   for (int i = 0; config.qk_norm && i < 2; ++i) {
     launch(op::RmsNormBackward{q_or_k(d_qkv, i, dim), d_params.qk_norms.at(i),
                                q_or_k(d_qkv, i, dim), q_or_k(a.qkv, i, dim),

@@ -61,6 +61,7 @@ struct LayerMath {
   Tensor rope_table;
   LayerParams weights;
   LayerActivations saved;
+  Tensor positions = {};  // Optional, for packed documents.
 
   void forward(Tensor out, Tensor in) const;
   // All of forward but the last product, whose result backward does not need.

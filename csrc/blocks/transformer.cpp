@@ -41,13 +41,15 @@ Transformer::Transformer(Runtime& runtime, const ModelConfig& config, const Mode
 Transformer::~Transformer() { context_.runtime.drain(); }
 
 void Transformer::run_blocks(const MicroBatch& batch, Pass pass) {
+  context_.positions = batch.positions;
   ends_->embedding.forward(stream_.front(), batch.tokens, pass);
   for (size_t i = 0; i < blocks_.size(); ++i) blocks_[i]->forward(stream_[i + 1], stream_[i], pass);
 }
 
-void Transformer::forward_backward(const MicroBatch& batch, Tensor loss_sum, float scale) {
+void Transformer::forward_backward(const MicroBatch& batch, Tensor loss_sum, float scale,
+                                   Tensor divisor) {
   run_blocks(batch, Pass::kTraining);
-  ends_->head.forward_backward(loss_sum, d_stream_, stream_.back(), batch.targets, scale);
+  ends_->head.forward_backward(loss_sum, d_stream_, stream_.back(), batch.targets, scale, divisor);
   for (size_t i = blocks_.size(); i-- > 0;) blocks_[i]->backward(d_stream_, stream_[i]);
   ends_->embedding.backward(d_stream_, batch.tokens);
 }

@@ -82,8 +82,8 @@ void Head::score(const ParamViews& weights, op::CrossEntropy all, Tensor loss_su
     const Tensor logits = logits_.slice_rows(0, count);
     kProjection.forward(runtime_, weights, logits, normed_.slice_rows(first, count));
     runtime_.launch(op::CrossEntropy{all.losses.slice_cols(first, count), logits,
-                                     all.targets.slice_cols(first, count), all.backward,
-                                     all.scale});
+                                     all.targets.slice_cols(first, count), all.backward, all.scale,
+                                     all.divisor});
     after_chunk(first, logits);
   }
   runtime_.launch(op::Sum{loss_sum, all.losses});
@@ -96,14 +96,15 @@ void Head::evaluate(Tensor loss_sum, Tensor in, Tensor targets) {
   runtime_.after_forward(unit_);
 }
 
-void Head::forward_backward(Tensor loss_sum, Tensor d_in, Tensor in, Tensor targets, float scale) {
+void Head::forward_backward(Tensor loss_sum, Tensor d_in, Tensor in, Tensor targets, float scale,
+                            Tensor divisor) {
   const ParamViews weights = runtime_.before_forward(unit_);
   runtime_.launch(op::RmsNorm{normed_, rstd_, in, weights[kFinalNorm], eps_});
   const BackwardViews views = runtime_.before_backward(unit_);
   runtime_.after_forward(unit_);  // Late, so that the weights never leave their slot.
 
   BackwardViews chunk_views = views;
-  score(views.weights, {losses_, {}, targets, true, scale}, loss_sum,
+  score(views.weights, {losses_, {}, targets, true, scale, divisor}, loss_sum,
         [&](int64_t first, Tensor d_logits) {
           const Tensor chunk = normed_.slice_rows(first, d_logits.rows);
           kProjection.backward(runtime_, chunk_views, chunk, d_logits, chunk);

@@ -28,7 +28,8 @@ class Head {
   Head(BlockContext& context, const Embedding& embedding);
 
   void evaluate(Tensor loss_sum, Tensor in, Tensor targets);
-  void forward_backward(Tensor loss_sum, Tensor d_in, Tensor in, Tensor targets, float scale);
+  void forward_backward(Tensor loss_sum, Tensor d_in, Tensor in, Tensor targets, float scale,
+                        Tensor divisor);
 
  private:
   // Calls after_chunk(first row, logits) when a chunk's losses are known.

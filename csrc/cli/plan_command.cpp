@@ -86,6 +86,11 @@ std::vector<std::string> notes_on(const plan::Job& job, const plan::Hardware& ha
     notes.push_back(fmt::format("the times are for {} thread(s) a rank, not for --threads {}",
                                 hardware.threads, o.device.threads));
   }
+  if (o.doc_mask) {
+    notes.emplace_back(
+        "attention's time is that of whole sequences, an upper bound on its arithmetic; --doc-mask "
+        "saves more of it the shorter the documents are");
+  }
   if (o.stress) notes.emplace_back("the times leave out the delays of --stress");
   if (!cpu && o.device.reproducible) {
     notes.emplace_back("the times leave out the slower kernels and exchange of --reproducible");

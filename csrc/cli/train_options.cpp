@@ -64,6 +64,11 @@ void add_train_options(OptionTable& t, TrainOptions& o) {
             fail("`{}` is not one of uint16|uint32", typed);
           o.token_dtype = typed == "uint16" ? TokenDtype::kUint16 : TokenDtype::kUint32;
         });
+  t.toggle(
+      "doc-mask", o.doc_mask,
+      "Run each document as if alone: attention stays inside it, and its positions start at 0");
+  t.number("eos-token", o.eos_token,
+           "For --doc-mask, the id that ends a document [the ends in the data's own index]");
   t.files("eval-data", o.eval_data, "Scored whole when training ends");
   t.number("eval-every", o.eval_every, "Also score it every N steps; 0 for never");
 

@@ -104,6 +104,7 @@ void check(const op::Rope& op) {
   in.expect("table", op.table, op.table.rows, op.table.cols, kF32);
   in.require(op.table.cols % 2 == 0 && op.x.cols % op.table.cols == 0,
              "`x` must hold whole heads of an even size");
+  if (op.positions) in.expect("positions", op.positions, 1, op.x.rows, DType::kI32);
 }
 
 void check(const op::Attention& op) {
@@ -118,6 +119,7 @@ void check(const op::Attention& op) {
   in.require(op.window >= 0, "the window is negative");
   in.expect("lse", op.lse, op.q.rows / op.seq_len * (op.q.cols / op.head_dim), op.seq_len, kF32);
   in.require(op.lse.contiguous(), "`lse` is not contiguous");
+  if (op.positions) in.expect("positions", op.positions, 1, op.q.rows, DType::kI32);
 }
 
 void check(const op::AttentionBackward& op) {
@@ -147,6 +149,7 @@ void check(const op::CrossEntropy& op) {
   in.real("logits", op.logits);
   in.expect("losses", op.losses, 1, op.logits.rows, kF32);
   in.expect("targets", op.targets, 1, op.logits.rows, DType::kI32);
+  if (op.divisor) in.expect("divisor", op.divisor, 1, 1, kF64);
 }
 
 void check(const op::Sum& op) {

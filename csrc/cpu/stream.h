@@ -101,7 +101,7 @@ class ThreadStream final : public Stream {
  private:
   struct Task {
     void (*run)(void* storage) = nullptr;
-    alignas(std::max_align_t) std::array<std::byte, 432> storage{};
+    alignas(std::max_align_t) std::array<std::byte, 496> storage{};
   };
   static constexpr uint64_t kCapacity = 2048;
 

@@ -17,7 +17,8 @@ struct Extent {
   int64_t width;
   int64_t vocab;
   int64_t head_dim;
-  int64_t gap;  // Elements between one row and the next.
+  int64_t gap;          // Elements between one row and the next.
+  bool packed = false;  // Whether its sequences hold several documents.
 
   int64_t tokens() const { return sequences * seq_len; }
 };

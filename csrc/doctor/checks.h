@@ -9,6 +9,7 @@ namespace flatshard::doctor {
 
 enum class Depth : uint8_t {
   kQuick,     // Small operands only.
+  kPacked,    // Also packed documents.
   kThorough,  // Also ones that take many blocks of threads, and many messages.
 };
 

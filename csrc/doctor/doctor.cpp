@@ -176,8 +176,9 @@ void run_doctor(ProcessGroup& group, const DoctorOptions& options) {
   doctor::say("profile", options.profile.string());
 }
 
-void check_device(Backend& backend, DType dtype) {
-  doctor::Findings failures = doctor::check_kernels(backend, dtype, doctor::Depth::kQuick);
+void check_device(Backend& backend, DType dtype, bool doc_mask) {
+  doctor::Findings failures = doctor::check_kernels(
+      backend, dtype, doc_mask ? doctor::Depth::kPacked : doctor::Depth::kQuick);
   doctor::append(failures, doctor::check_collectives(backend, doctor::Depth::kQuick));
   if (failures.empty()) return;
   doctor::condemn(fmt::format("{} computes wrong results, so nothing was trained; `flatshard "

@@ -35,6 +35,20 @@ Tensor tokens(Bench& b, const char* name, bool with_negative = false) {
   return b.given(name, DType::kI32, ids);
 }
 
+// Of documents with these lengths in turn, cut at each sequence's end. None unless it is packed.
+Tensor positions(Bench& b, const std::vector<int64_t>& lengths) {
+  if (!b.extent.packed) return {};
+  Values values(b.extent.tokens());
+  for (int64_t t = 0, start = 0, document = 0; t < std::ssize(values); ++t) {
+    if (t > 0 && (t % b.extent.seq_len == 0 || t - start == lengths[document])) {
+      start = t;
+      document = (document + 1) % std::ssize(lengths);
+    }
+    values[t] = static_cast<double>(t - start);
+  }
+  return b.given("positions", DType::kI32, values);
+}
+
 // Its digits depend on the order of the sum within a block, so only its total is compared.
 Tensor exact_sum(Bench& b, const char* name, float start) {
   ExactSum sum;
@@ -140,8 +154,9 @@ template <>
 void exercise<op::Rope>(Bench& b) {
   const Tensor table = b.dense("table", b.extent.seq_len, b.extent.head_dim, kF32);
   const int64_t cols = kHeads * b.extent.head_dim;
-  b.launch(op::Rope{b.random("x", b.extent.tokens(), cols), table});
-  b.launch(op::Rope{b.random("the inverse's x", b.extent.tokens(), cols), table, true});
+  const Tensor places = positions(b, {1, 66, 5});
+  b.launch(op::Rope{b.random("x", b.extent.tokens(), cols), table, false, places});
+  b.launch(op::Rope{b.random("the inverse's x", b.extent.tokens(), cols), table, true, places});
 }
 
 // Side by side in one tensor, with no gaps, as a layer has them and as fused kernels want them.
@@ -159,10 +174,14 @@ std::vector<op::Attention> launch_attentions(Bench& b) {
   if (b.extent.head_dim % 8 != 0) return launched;
   b.allow_inner_rounding();
   const auto [q, k, v] = packed_qkv(b, "q, k, v");
-  for (const int64_t window : {int64_t{0}, b.extent.seq_len / 3}) {
+  // A back end may treat long and short documents apart: here are both, and then only short ones.
+  const Tensor mixed = positions(b, {1, 66, 5, 64, 130});
+  std::vector<std::pair<int64_t, Tensor>> masks{{0, mixed}, {b.extent.seq_len / 3, mixed}};
+  if (b.extent.packed) masks.emplace_back(0, positions(b, {3}));
+  for (const auto& [window, places] : masks) {
     const Tensor out = b.dense(window == 0 ? "out" : "the window's out", q.rows, q.cols, b.dtype);
     const Tensor lse = b.dense("lse", b.extent.sequences * kHeads, b.extent.seq_len, kF32);
-    launched.push_back({out, lse, q, k, v, b.extent.seq_len, b.extent.head_dim, window});
+    launched.push_back({out, lse, q, k, v, b.extent.seq_len, b.extent.head_dim, window, places});
     b.launch(launched.back());
   }
   return launched;
@@ -199,9 +218,11 @@ template <>
 void exercise<op::CrossEntropy>(Bench& b) {
   const int64_t rows = std::min<int64_t>(b.extent.tokens(), 32);
   const Tensor targets = tokens(b, "targets", true).slice_cols(0, rows);
+  const Tensor divisor = b.extent.packed ? b.given("divisor", kF64, {3}) : Tensor{};
   for (const bool backward : {false, true}) {
     const Tensor logits = b.random("logits", rows, b.extent.vocab, b.dtype, -8, 8);
-    b.launch(op::CrossEntropy{b.random("losses", 1, rows, kF32), logits, targets, backward, 0.5F});
+    b.launch(op::CrossEntropy{b.random("losses", 1, rows, kF32), logits, targets, backward, 0.5F,
+                              divisor});
   }
 }
 

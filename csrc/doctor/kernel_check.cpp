@@ -15,6 +15,13 @@ constexpr Extent kAligned{
     .sequences = 1, .seq_len = 64, .width = 64, .vocab = 136, .head_dim = 32, .gap = 8};
 constexpr Extent kRagged{
     .sequences = 2, .seq_len = 7, .width = 37, .vocab = 101, .head_dim = 6, .gap = 1};
+constexpr Extent kDocuments{.sequences = 2,
+                            .seq_len = 136,
+                            .width = 8,
+                            .vocab = 16,
+                            .head_dim = 16,
+                            .gap = 0,
+                            .packed = true};
 constexpr Extent kLarge{
     .sequences = 2, .seq_len = 160, .width = 2056, .vocab = 32008, .head_dim = 128, .gap = 0};
 
@@ -54,6 +61,7 @@ class KernelChecker {
  public:
   KernelChecker(Backend& backend, DType dtype, Depth depth)
       : backend_(backend), dtype_(dtype), extents_{kAligned, kRagged} {
+    if (depth != Depth::kQuick) extents_.push_back(kDocuments);
     if (depth == Depth::kThorough) extents_.push_back(kLarge);
   }
 

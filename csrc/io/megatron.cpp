@@ -88,10 +88,20 @@ std::optional<TokenLayout> megatron_layout(const File& tokens) {
          tokens.size() < expected ? "cut short" : "too long", name, expected, 8 * type->width,
          tokens.size());
   }
-  return TokenLayout{.format = "Megatron",
+  TokenLayout layout{.format = "Megatron",
                      .count = expected / type->width,
                      .width = type->width,
                      .is_signed = type->is_signed};
+  // The first start is 0, and each other is the end of the document before.
+  if (const auto starts = index.read_value<int64_t>(26); starts > 1) {
+    const int64_t sequences = count_sequences(index);
+    layout.documents = {path,
+                        kHeaderBytes + 12 * sequences + 8,
+                        starts - 1,
+                        layout.count,
+                        {{kHeaderBytes + 4 * sequences, sequences, type->width}}};
+  }
+  return layout;
 }
 
 }  // namespace flatshard

@@ -103,6 +103,10 @@ std::optional<TokenLayout> datatrove_layout(const File& file) {
          name, last_end ? ".index" : ".metadata", *count, bytes);
   }
   TokenLayout layout{.format = "datatrove", .count = bytes / *width, .width = *width};
+  if (last_end) {
+    const File index = File::open(name + ".index");
+    layout.documents = {index.path(), 0, index.size() / 8, layout.count};
+  }
   if (may_exist(name + ".loss")) {
     layout.warnings.push_back(
         fmt::format("{}.loss is a loss mask, which is not applied: every token is a target", name));

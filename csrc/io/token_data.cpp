@@ -69,6 +69,19 @@ void TokenData::read(int64_t first, std::span<int32_t> tokens) const {
                  });
 }
 
+void TokenData::mark_ends(int64_t first, std::span<uint8_t> ends) const {
+  for_each_piece(first, std::ssize(ends),
+                 [&](const TokenFile& file, int64_t start, int64_t piece, int64_t done) {
+                   file.documents().mark_ends(start, ends.subspan(done, piece));
+                 });
+}
+
+uint64_t TokenData::hash_of_ends() const {
+  uint64_t hash = 0;
+  for (const TokenFile& file : files_) hash = 31 * hash + file.documents().hash();
+  return hash;
+}
+
 void TokenData::check(int64_t first, int64_t count) const {
   for_each_piece(first, count, [&](const TokenFile& file, int64_t start, int64_t piece, int64_t) {
     file.check(start, piece, vocab_size_);

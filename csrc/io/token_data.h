@@ -36,6 +36,10 @@ class TokenData {
   void read(int64_t first, std::span<int32_t> tokens) const;
   void check(int64_t first, int64_t count) const;
 
+  // Both need every file to have an index of its documents. See DocumentIndex.
+  void mark_ends(int64_t first, std::span<uint8_t> ends) const;
+  uint64_t hash_of_ends() const;
+
  private:
   template <class Visit>
   void for_each_piece(int64_t first, int64_t count, Visit visit) const;

@@ -69,6 +69,14 @@ TokenFile::TokenFile(const std::filesystem::path& path, std::optional<int> token
   kept_open_ = keep_open_if_few(std::move(file));
 }
 
+const DocumentIndex& TokenFile::documents() const {
+  if (layout_.documents) return *layout_.documents;
+  fail(
+      "--doc-mask needs to know where documents end, but {} has no index of them; give the {} that "
+      "ends one as --eos-token, or use the files of `flatshard tokenize`, datatrove or Megatron",
+      path_.string(), is_text() ? "byte" : "id");
+}
+
 std::shared_ptr<const File> TokenFile::open() const {
   auto file = kept_open_ ? kept_open_ : std::make_shared<const File>(File::open(path_));
   if (file->size() != file_bytes_) {

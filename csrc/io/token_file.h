@@ -28,6 +28,8 @@ class TokenFile {
   bool is_text() const { return layout_.text; }
   // Returned, not logged, because every rank opens the file and one should speak.
   std::vector<std::string> warnings() const { return layout_.warnings; }
+  // Throws if the file has none.
+  const DocumentIndex& documents() const;
 
   // These throw on a token outside the vocabulary.
   void read(int64_t first, std::span<int32_t> tokens, int64_t vocab_size) const;

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "io/document_index.h"
 #include "io/file.h"
 
 namespace flatshard {
@@ -20,6 +21,7 @@ struct TokenLayout {
   bool big_endian = false;
   bool text = false;
   std::vector<std::string> warnings = {};
+  std::optional<DocumentIndex> documents = std::nullopt;
 };
 
 // Tells the format by content and then by the files beside it, reading a bounded part of each.

@@ -65,13 +65,18 @@ int64_t TrainingData::samples() const {
   return samples;
 }
 
+TrainingData::Place TrainingData::place_of(int64_t consumed) const {
+  const Mixture::Turn turn = mixture_.at(consumed);
+  const Source& source = sources_[turn.source];
+  return {source.data, source.order.at(turn.taken) * seq_len_};
+}
+
 void TrainingData::read(int64_t consumed, std::span<int32_t> tokens) const {
   if (std::ssize(tokens) != seq_len_ + 1) {
     fail("a sample has {} tokens, not {}", seq_len_ + 1, tokens.size());
   }
-  const Mixture::Turn turn = mixture_.at(consumed);
-  const Source& source = sources_[turn.source];
-  source.data.read(source.order.at(turn.taken) * seq_len_, tokens);
+  const Place place = place_of(consumed);
+  place.data.read(place.first, tokens);
 }
 
 // The ranks divide each source, and each source has an even part of what is left of the limit.
@@ -128,6 +133,12 @@ std::vector<DataFingerprint> TrainingData::fingerprint() const {
     }
   }
   return prints;
+}
+
+uint64_t TrainingData::hash_of_ends() const {
+  uint64_t hash = 0;
+  for (const Source& source : sources_) hash = 31 * hash + source.data.hash_of_ends();
+  return hash;
 }
 
 }  // namespace flatshard

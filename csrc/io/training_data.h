@@ -44,7 +44,13 @@ class TrainingData {
   bool has_text() const { return sources_.front().data.has_text(); }
   bool used_token_bytes() const { return sources_.front().data.used_token_bytes(); }
 
-  // The seq_len + 1 tokens of the sample that comes after `consumed` others: a pure function.
+  // Where the sample lies that comes after `consumed` others: a pure function.
+  struct Place {
+    const TokenData& data;
+    int64_t first;
+  };
+  Place place_of(int64_t consumed) const;
+  // Its seq_len + 1 tokens.
   void read(int64_t consumed, std::span<int32_t> tokens) const;
   // Throws on a token outside the vocabulary, among up to `limit` of this rank's share.
   void check_share(int rank, int ranks, int64_t limit) const;
@@ -55,6 +61,8 @@ class TrainingData {
   std::vector<std::string> warnings() const;
   // Reads a bounded part of each file.
   std::vector<DataFingerprint> fingerprint() const;
+  // Throws unless every file has an index of its documents.
+  uint64_t hash_of_ends() const;
 
  private:
   struct Source {

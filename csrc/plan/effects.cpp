@@ -13,7 +13,8 @@ Operand in_out(const char* name, Tensor tensor) { return out(name, tensor, true)
 
 double real(int64_t count) { return static_cast<double>(count); }
 
-// Two products over the pairs of a query and a key that it sees.
+// Two products over the pairs of a query and a key that it sees. Packed documents hide some,
+// but how many is in the data, so for them this is an upper bound.
 double attention_flops(const op::Attention& op) {
   const double length = real(op.seq_len);
   const double reach = op.window > 0 ? std::min(real(op.window), length) : length;
@@ -62,11 +63,14 @@ Effects effects(const op::RmsNormBackward& op) {
            in("d_residual", op.d_residual)}};
 }
 
-Effects effects(const op::Rope& op) { return {"Rope", {in_out("x", op.x), in("table", op.table)}}; }
+Effects effects(const op::Rope& op) {
+  return {"Rope", {in_out("x", op.x), in("table", op.table), in("positions", op.positions)}};
+}
 
 Effects effects(const op::Attention& op) {
   return {"Attention",
-          {out("out", op.out), out("lse", op.lse), in("q", op.q), in("k", op.k), in("v", op.v)},
+          {out("out", op.out), out("lse", op.lse), in("q", op.q), in("k", op.k), in("v", op.v),
+           in("positions", op.positions)},
           {Action::kAttention, op.q.dtype, attention_flops(op)}};
 }
 
@@ -76,7 +80,7 @@ Effects effects(const op::AttentionBackward& op) {
   return {"AttentionBackward",
           {out("d_q", op.d_q), out("d_k", op.d_k), out("d_v", op.d_v), in("d_out", op.d_out),
            in("out", forward.out), in("lse", forward.lse), in("q", forward.q), in("k", forward.k),
-           in("v", forward.v)},
+           in("v", forward.v), in("positions", forward.positions)},
           {Action::kAttention, forward.q.dtype, 2 * attention_flops(forward)}};
 }
 
@@ -93,7 +97,7 @@ Effects effects(const op::CrossEntropy& op) {
   return {"CrossEntropy",
           {out("losses", op.losses),
            op.backward ? in_out("logits", op.logits) : in("logits", op.logits),
-           in("targets", op.targets)}};
+           in("targets", op.targets), in("divisor", op.divisor)}};
 }
 
 Effects effects(const op::Sum& op) {

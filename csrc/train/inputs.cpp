@@ -27,6 +27,11 @@ ModelSource resolve_model_for(const TrainOptions& options) {
     fail("--recompute {} is more than the {} layers of {}; use `all`",
          options.recompute.value_or(0), model.config.layers, model.name);
   }
+  if (const int64_t eos = options.eos_token.value_or(0);
+      eos < 0 || eos >= model.config.vocab_size) {
+    fail("--eos-token {} is not in the vocabulary of {}, whose ids are 0 to {}", eos, model.name,
+         model.config.vocab_size - 1);
+  }
   return model;
 }
 
@@ -59,6 +64,26 @@ Inputs::Inputs(const TrainOptions& options, int rank, int ranks)
       !(eval_data && eval_data->used_token_bytes())) {
     fail("--token-dtype has no effect, since {} is no raw token file; drop it", data.describe());
   }
+  if (options.doc_mask) find_documents(options, rank);
+}
+
+void Inputs::find_documents(const TrainOptions& options, int rank) {
+  if (!options.eos_token) {
+    doc_mask = fmt::format("on, by an index with checksum {:016x}", data.hash_of_ends());
+    if (eval_data) eval_data->hash_of_ends();  // For its checks.
+    return;
+  }
+  doc_mask = fmt::format("on, by --eos-token {}", *options.eos_token);
+  if (rank != 0) return;
+  // Another tokenizer's id would mask nothing, and training would look as it should.
+  const int64_t samples =
+      std::min({data.samples(), int64_t{4096}, ceil_div(int64_t{1} << 20, options.seq_len)});
+  std::vector<int32_t> sample(options.seq_len + 1);
+  for (int64_t i = 0; i < samples; ++i) {
+    data.read(i, sample);
+    if (std::ranges::find(sample, *options.eos_token) != sample.end()) return;
+  }
+  tokens_without_eos_ = samples * options.seq_len;
 }
 
 void Inputs::check_weights(const Runtime& runtime) const {
@@ -89,6 +114,10 @@ void Inputs::warn(const TrainOptions& options) const {
         "{} is text and is read as one token a byte, not with the tokenizer of {}; to train on "
         "that model's own tokens, give a token file",
         data.describe(), model.name);
+  }
+  if (tokens_without_eos_ > 0) {
+    logger().warn("--eos-token {} is not among the first {} tokens that the run takes from {}",
+                  options.eos_token.value_or(0), tokens_without_eos_, data.describe());
   }
   if (options.seq_len > model.config.max_positions) {
     logger().warn("--seq-len {} is beyond the {} positions in the config of {}", options.seq_len,

@@ -15,6 +15,8 @@ namespace flatshard {
 ModelSource resolve_model_for(const TrainOptions& options);
 
 struct Inputs {
+  static constexpr const char* kNoDocMask = "off";
+
   // Waits for no other rank. Each scans its share of the tokens.
   Inputs(const TrainOptions& options, int rank, int ranks);
 
@@ -28,6 +30,12 @@ struct Inputs {
   std::optional<ModelReader> weights;
   TrainingData data;
   std::optional<TokenData> eval_data;
+  std::string doc_mask = kNoDocMask;  // Where documents end. Checkpoints store it.
+
+ private:
+  void find_documents(const TrainOptions& options, int rank);
+
+  int64_t tokens_without_eos_ = 0;  // If a look at so many found no --eos-token.
 };
 
 }  // namespace flatshard

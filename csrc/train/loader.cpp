@@ -11,9 +11,13 @@ Loader::Loader(Runtime& runtime, const TrainOptions& options, const BatchPlan& p
       plan_(plan),
       seq_len_(options.seq_len),
       global_batch_(options.global_batch),
+      doc_mask_(options.doc_mask),
+      eos_token_(options.eos_token),
+      parts_(doc_mask_ ? 3 : 2),
       row_(seq_len_ + 1),
+      ends_(doc_mask_ ? seq_len_ : 0),
       store_(runtime.backend()),
-      device_(store_.make(MemoryKind::kActivations, DType::kI32, 2 * plan.rounds,
+      device_(store_.make(MemoryKind::kActivations, DType::kI32, parts_ * plan.rounds,
                           plan.micro_batch * seq_len_)) {
   for (int i = 0; i < 2; ++i) {
     host_[i] = store_.make(MemoryKind::kHost, DType::kI32, device_.rows, device_.cols);
@@ -21,36 +25,61 @@ Loader::Loader(Runtime& runtime, const TrainOptions& options, const BatchPlan& p
   }
 }
 
-template <class ReadRow>
-void Loader::read(ReadRow read_row) {
+template <class ReadSequence>
+void Loader::read(ReadSequence read_sequence) {
   current_ ^= 1;
   uploaded_[current_]->synchronize();
+  targets_ = 0;
   const int rank = runtime_.backend().group().rank();
   for (int64_t round = 0; round < plan_.rounds; ++round) {
     for (int64_t i = 0; i < plan_.micro_batch; ++i) {
-      int32_t* tokens = host_[current_].row<int32_t>(2 * round) + i * seq_len_;
-      int32_t* targets = host_[current_].row<int32_t>(2 * round + 1) + i * seq_len_;
-      const int64_t count = read_row((round * plan_.ranks + rank) * plan_.micro_batch + i);
-      std::fill(std::copy_n(row_.begin(), count, tokens), tokens + seq_len_, 0);
-      std::fill(std::copy_n(row_.begin() + 1, count, targets), targets + seq_len_, -1);
+      const auto part = [&](Part which) {
+        return host_[current_].row<int32_t>(parts_ * round + which) + i * seq_len_;
+      };
+      const int64_t count = read_sequence((round * plan_.ranks + rank) * plan_.micro_batch + i);
+      std::fill(std::copy_n(row_.begin(), count, part(kTokens)), part(kTokens) + seq_len_, 0);
+      std::fill(std::copy_n(row_.begin() + 1, count, part(kTargets)), part(kTargets) + seq_len_,
+                -1);
+      targets_ += count;
+      if (doc_mask_) separate_documents(part(kTargets), part(kPositions), count);
     }
   }
+}
+
+int64_t Loader::take(const TokenData& data, int64_t first, int64_t count) {
+  if (count == 0) return 0;
+  data.read(first, std::span(row_).first(count + 1));
+  if (eos_token_) {
+    for (int64_t t = 0; t < count; ++t) ends_[t] = row_[t] == *eos_token_ ? 1 : 0;
+  } else if (doc_mask_) {
+    data.mark_ends(first, std::span(ends_).first(count));
+  }
+  return count;
+}
+
+// Alone, a document's last token would have no target, so here it has none either. Each token of
+// the padding is a document of its own, which costs the least.
+void Loader::separate_documents(int32_t* targets, int32_t* positions, int64_t count) {
+  for (int64_t t = 0; t < count; ++t) {
+    positions[t] = t == 0 || ends_[t - 1] != 0 ? 0 : positions[t - 1] + 1;
+    if (ends_[t] != 0) targets[t] = -1;
+    targets_ -= ends_[t];
+  }
+  std::fill(positions + count, positions + seq_len_, 0);
 }
 
 void Loader::read_batch(const TrainingData& data, int64_t consumed) {
   read([&](int64_t j) -> int64_t {
     if (j >= global_batch_) return 0;
-    data.read(consumed + j, row_);
-    return seq_len_;
+    const TrainingData::Place place = data.place_of(consumed + j);
+    return take(place.data, place.first, seq_len_);
   });
 }
 
 int64_t Loader::read_in_order(const TokenData& data, int64_t first) {
   read([&](int64_t j) {
     const int64_t start = (first + j) * seq_len_;
-    const int64_t count = std::clamp<int64_t>(data.size() - 1 - start, 0, seq_len_);
-    if (count > 0) data.read(start, std::span(row_).first(count + 1));
-    return count;
+    return take(data, start, std::clamp<int64_t>(data.size() - 1 - start, 0, seq_len_));
   });
   const int64_t left = std::max<int64_t>(0, ceil_div(data.size() - 1, seq_len_) - first);
   return std::min(plan_.rounds, ceil_div(left, plan_.ranks * plan_.micro_batch));
@@ -62,7 +91,8 @@ void Loader::upload() {
 }
 
 MicroBatch Loader::micro_batch(int64_t round) const {
-  return {device_.slice_rows(2 * round, 1), device_.slice_rows(2 * round + 1, 1)};
+  const auto part = [&](Part which) { return device_.slice_rows(parts_ * round + which, 1); };
+  return {part(kTokens), part(kTargets), doc_mask_ ? part(kPositions) : Tensor{}};
 }
 
 }  // namespace flatshard

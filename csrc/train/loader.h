@@ -19,23 +19,34 @@ class Loader {
   void read_batch(const TrainingData& data, int64_t consumed);
   // Sequences from `first` on, in order. Returns the rounds that they fill; the last may be short.
   int64_t read_in_order(const TokenData& data, int64_t first);
+  // How many of the targets that were read last count.
+  int64_t targets() const { return targets_; }
 
   // Queues the copy of what was read last.
   void upload();
   MicroBatch micro_batch(int64_t round) const;
 
  private:
-  // read_row(j) puts sequence j into `row_` and returns its length, which is 0 if there is none.
-  template <class ReadRow>
-  void read(ReadRow read_row);
+  enum Part : uint8_t { kTokens, kTargets, kPositions };
+
+  // read_sequence(j) calls `take` for sequence j and returns its length, or 0 if there is none.
+  template <class ReadSequence>
+  void read(ReadSequence read_sequence);
+  int64_t take(const TokenData& data, int64_t first, int64_t count);
+  void separate_documents(int32_t* targets, int32_t* positions, int64_t count);
 
   Runtime& runtime_;
   BatchPlan plan_;
   int64_t seq_len_;
   int64_t global_batch_;
-  std::vector<int32_t> row_;  // A sequence, and one token more.
+  bool doc_mask_;
+  std::optional<int64_t> eos_token_;
+  int64_t parts_;
+  int64_t targets_ = 0;
+  std::vector<int32_t> row_;   // A sequence, and one token more.
+  std::vector<uint8_t> ends_;  // With --doc-mask, whether each of its tokens ends a document.
   TensorStore store_;
-  Tensor device_;  // (2 rounds, tokens): each round's tokens, and then its targets.
+  Tensor device_;  // A row for each part of each round. Positions are only for --doc-mask.
   std::array<Tensor, 2> host_;
   std::array<std::unique_ptr<Event>, 2> uploaded_;
   int current_ = 0;

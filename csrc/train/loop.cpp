@@ -93,7 +93,9 @@ unsigned Loop::run_until(int64_t last) {
       fault_ =
           std::current_exception();  // The model is sound, so it is saved before the job fails.
     }
-    const unsigned votes = vote();
+    const Ballot ballot = vote();
+    const auto votes = static_cast<unsigned>(ballot.votes);
+    trainer.set_targets(step, ballot.targets);
     if ((votes & kStillWriting) == 0 || (votes & kTerminate) != 0) or_warn(&Loop::finish_save);
     const bool pauses =
         step > last || (votes & kStops) != 0 || ((votes & kSaveIsOverdue) != 0 && step > first);
@@ -133,11 +135,11 @@ void Loop::write_trace() {
   parts_.trainer.restart_clock();
 }
 
-unsigned Loop::vote() {
+Loop::Ballot Loop::vote() {
   const auto now = Clock::now();
   const std::chrono::duration<double> age = now - parts_.job_start;
   const auto flag = [](bool set, Vote bit) { return set ? bit : 0; };
-  const auto mine = static_cast<std::byte>(
+  const auto votes = static_cast<uint64_t>(
       flag(parts_.user_signal.arrived(), kUserSignal) |
       flag(terminate_.arrived() || interrupt_.arrived(), kTerminate) |
       flag(parts_.folder.has_stop_file(), kStopFile) |
@@ -145,11 +147,12 @@ unsigned Loop::vote() {
       flag(fault_ != nullptr, kFault) |
       flag(options_.save_every == 0 && now - last_save_ >= kLongestWithoutSave, kSaveIsOverdue) |
       flag(parts_.saver.is_writing(), kStillWriting));
-  std::vector<std::byte> all(group_.size());
-  group_.all_gather({&mine, 1}, all);
-  unsigned votes = 0;
-  for (const std::byte one : all) votes |= std::to_integer<unsigned>(one);
-  return votes;
+  const Ballot mine{votes, parts_.trainer.own_targets()};
+  std::vector<Ballot> all(group_.size());
+  group_.all_gather(std::as_bytes(std::span(&mine, 1)), std::as_writable_bytes(std::span(all)));
+  Ballot total;
+  for (const Ballot& one : all) total = {total.votes | one.votes, total.targets + one.targets};
+  return total;
 }
 
 void Loop::report(int64_t step, bool pauses) {

@@ -2,6 +2,7 @@
 //
 // Note [Votes]. Signals, clocks and disks differ between ranks, but all ranks must do the same. So
 // once a step, while the device is busy, each casts a vote of a few bits, and all act on the union.
+// The same message adds up the targets of the step that has been read, so that needs no other.
 #pragma once
 
 #include <chrono>
@@ -50,7 +51,12 @@ class Loop {
   };
   static constexpr unsigned kStops = kUserSignal | kTerminate | kStopFile | kOutOfTime | kFault;
 
-  unsigned vote();
+  struct Ballot {
+    uint64_t votes = 0;
+    int64_t targets = 0;
+  };
+
+  Ballot vote();
   unsigned run_until(int64_t last);
   int64_t next_pause() const;
   void begin_records();

@@ -88,6 +88,9 @@ void check_recipe(const TrainOptions& o) {
   check_count("--stop-after", o.stop_after.value_or(1), 1);
   check_not_negative("--max-time", o.max_time.value_or(0));
   check_count("--eval-every", o.eval_every, 0);
+  if (o.eos_token && !o.doc_mask) {
+    fail("--eos-token {} has no effect without --doc-mask; add that, or drop it", *o.eos_token);
+  }
   if (o.eval_every > 0 && o.eval_data.empty())
     fail("--eval-every {} needs --eval-data", o.eval_every);
   if (o.zero != 2 && o.zero != 3) fail("--zero is {}, but must be 2 or 3", o.zero);

@@ -111,7 +111,9 @@ void check_same_run(const CheckpointReader& reader, const RunIdentity& run,
                     const std::vector<SavedTensor>& tensors, int64_t last_step) {
   const Manifest& saved = reader.manifest();
   std::string problem;
-  for (const std::string& one : differences(saved.run.fixed, run.fixed)) {
+  Settings before = saved.run.fixed;
+  before.try_emplace("--doc-mask", Inputs::kNoDocMask);  // For a release that did not have it.
+  for (const std::string& one : differences(before, run.fixed)) {
     problem += (problem.empty() ? "" : "; ") + one;
   }
   if (problem.empty()) problem = tensor_difference(saved.tensors, tensors);
@@ -178,6 +180,7 @@ RunIdentity identify_run(const TrainOptions& o, const Inputs& inputs, const Batc
   fixed.insert({{"the initial weights", initial_weights(inputs)},
                 {"--seq-len", text(o.seq_len)},
                 {"--seed", text(o.seed)},
+                {"--doc-mask", inputs.doc_mask},
                 {"--no-shuffle", text(o.no_shuffle)}});
   Settings adjustable{{"--steps", text(o.steps)},
                       {"--global-batch", text(o.global_batch)},

@@ -79,7 +79,8 @@ void train(ProcessGroup& group, TrainOptions options, const BlockFactory& extra_
   const bool cuda = device == Device::kCuda;
   if (options.cuda_graph && !cuda) throw JobError("--cuda-graph needs --device cuda");
   std::unique_ptr<Backend> backend = open_device(group, options.device);
-  if (cuda) check_device(*backend, options.dtype);  // A wrong kernel must stop a run, not spoil it.
+  // A wrong kernel must stop a run, not spoil it.
+  if (cuda) check_device(*backend, options.dtype, options.doc_mask);
   options = plan::fit_to_device(*backend, device,
                                 {options, inputs->model.config, group.size(), extra_blocks});
   std::optional<Trainer> trainer;

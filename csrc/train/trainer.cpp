@@ -1,6 +1,7 @@
 #include "train/trainer.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "checkpoint/shard_image.h"
 
@@ -23,7 +24,10 @@ Trainer::Trainer(Backend& backend, const TrainOptions& options, const ModelConfi
              extra_blocks),
       optimizer_(runtime_, options.adamw),
       loader_(runtime_, options, plan_),
-      meter_(runtime_, optimizer_) {
+      meter_(runtime_, optimizer_),
+      targets_{step_tokens(), step_tokens()},
+      store_(backend) {
+  if (options.doc_mask) divisor_ = store_.make(MemoryKind::kActivations, DType::kF64, 1, 1);
   runtime_.reserve_slots();
 }
 
@@ -48,6 +52,10 @@ int64_t Trainer::peak_bytes() const {
 void Trainer::queue_step(int64_t step, int64_t rounds) {
   loader_.upload();
   optimizer_.set_lr(learning_rate(options_, step));
+  if (divisor_) {
+    const int64_t targets = std::max<int64_t>(targets_.at(step % 2), 1);
+    runtime_.launch(op::Assign{divisor_, static_cast<double>(targets)});
+  }
   if (options_.cuda_graph && steps_in_a_row_ >= 2 && !graph_) {
     graph_ = runtime_.backend().capture(runtime_.compute(), [&] { queue_update(rounds); });
   }
@@ -62,9 +70,9 @@ void Trainer::queue_step(int64_t step, int64_t rounds) {
 
 void Trainer::queue_update(int64_t rounds) {
   // The mean over the step is taken in the loss's gradient, so all that follows only sums.
-  const auto scale = static_cast<float>(1 / static_cast<double>(step_tokens()));
+  const auto scale = divisor_ ? 1 : static_cast<float>(1 / static_cast<double>(step_tokens()));
   for (int64_t round = 0; round < rounds; ++round) {
-    model_.forward_backward(loader_.micro_batch(round), meter_.loss_sum(), scale);
+    model_.forward_backward(loader_.micro_batch(round), meter_.loss_sum(), scale, divisor_);
   }
   // Before the update: after it, the next step's first gather would have to wait its turn.
   runtime_.all_reduce(meter_.loss_sum(), "the loss");
@@ -78,7 +86,7 @@ StepMetrics Trainer::measure_step(int64_t step) {
   const auto tokens = static_cast<double>(step_tokens());
   measured_ = reading.optimizer;
   return {.step = step,
-          .loss = reading.loss_sum.total() / tokens,
+          .loss = reading.loss_sum.total() / static_cast<double>(targets_.at(step % 2)),
           .grad_norm = reading.optimizer.grad_norm,
           .lr = reading.optimizer.lr,
           .step_ms = reading.elapsed_ms,
@@ -106,11 +114,18 @@ void Trainer::restart_clock() {
 }
 
 double Trainer::evaluate(const TokenData& data) {
+  int64_t own_targets = 0;
   for (int64_t first = 0;; first += plan_.rounds * plan_.ranks * plan_.micro_batch) {
     const int64_t rounds = loader_.read_in_order(data, first);
-    if (rounds == 0) return finish_evaluation() / static_cast<double>(data.size() - 1);
+    if (rounds == 0) break;
+    own_targets += loader_.targets();
     queue_evaluation(rounds);
   }
+  const double sum = finish_evaluation();
+  std::vector<int64_t> targets(plan_.ranks);
+  runtime_.backend().group().all_gather(std::as_bytes(std::span(&own_targets, 1)),
+                                        std::as_writable_bytes(std::span(targets)));
+  return sum / static_cast<double>(std::reduce(targets.begin(), targets.end()));
 }
 
 void Trainer::queue_evaluation(int64_t rounds) {

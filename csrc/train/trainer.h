@@ -28,6 +28,10 @@ class Trainer {
   void read_batch(const TrainingData& data, int64_t consumed) {
     loader_.read_batch(data, consumed);
   }
+  // With --doc-mask the count of a step's targets is in the data. Before it is queued, the caller
+  // adds up the ranks' counts of what they have read.
+  int64_t own_targets() const { return loader_.targets(); }
+  void set_targets(int64_t step, int64_t count) { targets_.at(step % 2) = count; }
   void queue_step(int64_t step) { queue_step(step, plan_.rounds); }
   // The planner cuts a long step short.
   void queue_step(int64_t step, int64_t rounds);
@@ -56,6 +60,9 @@ class Trainer {
   AdamW optimizer_;
   Loader loader_;
   Meter meter_;
+  std::array<int64_t, 2> targets_;  // Of the steps that are under way, even and odd.
+  TensorStore store_;
+  Tensor divisor_;  // With --doc-mask, the last of them to be queued.
   op::AdamWState measured_;
   std::unique_ptr<Graph> graph_;
   int64_t steps_in_a_row_ = 0;

@@ -60,7 +60,9 @@ __global__ void __launch_bounds__(kMostThreads) cross_entropy(op::CrossEntropy o
   if (threadIdx.x == 0) loss = logf(all.total) + (all.top - chosen);
   if (!op.backward) return;
 
-  const float scale = op.scale / all.total;
+  const float divisor =
+      op.divisor.data != nullptr ? static_cast<float>(*row<double>(op.divisor)) : 1;
+  const float scale = op.scale / divisor / all.total;
   for (int64_t i = first; i < vocab; i += step) {
     const Pack<N> x = load<N>(logits + i);
     const int64_t hit = target - i;

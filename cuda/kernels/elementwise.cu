@@ -29,7 +29,9 @@ __global__ void rope(op::Rope op) {
   const float direction = op.inverse ? -1 : 1;
   for_each_pack<N>(op.x.rows, op.x.cols / 2, [&](int64_t t, int64_t pair) {
     const int64_t i = pair % half;
-    const float* angles = row<float>(op.table, t % op.table.rows) + i;
+    const int64_t position =
+        op.positions.data != nullptr ? row<int32_t>(op.positions)[t] : t % op.table.rows;
+    const float* angles = row<float>(op.table, position) + i;
     T* x = row<T>(op.x, t) + 2 * pair - i;
     const Pack<N> cos = load<N>(angles);
     const Pack<N> sin = load<N>(angles + half);

@@ -22,9 +22,26 @@ void run(const Queue& queue, const op::Clock& op);
 void run(const Queue& queue, const op::AdamWPrepare& op);
 void run(const Queue& queue, const op::AdamW& op);
 
+// A packed document is long from this many tokens. See Note [Packed documents] in ragged.cpp.
+inline constexpr int64_t kLongDocument = 64;
+enum class Documents : uint8_t { kAll, kShort };
+
 // Attention for any dtype and shape: deterministic, and without tensor cores.
-void run_plain(const Queue& queue, const op::Attention& op);
-void run_plain(const Queue& queue, const op::AttentionBackward& op);
+void run_plain(const Queue& queue, const op::Attention& op, Documents which);
+void run_plain(const Queue& queue, const op::AttentionBackward& op, Documents which);
+
+// The long documents of a micro-batch, in order, and then empty ones that start at its end.
+struct DocumentTable {
+  int64_t slots = 0;           // As many as there can be.
+  int32_t* lengths = nullptr;  // (slots)
+  // (slots + 1): the first element of each, in dense tensors with these rows.
+  int64_t* q_offsets = nullptr;    // H D
+  int64_t* kv_offsets = nullptr;   // KV D
+  int64_t* lse_offsets = nullptr;  // H
+};
+void list_long_documents(cudaStream_t stream, const op::Attention& op, const DocumentTable& table);
+// Copies between `op.lse` and by_token (T, H).
+void transpose_lse(cudaStream_t stream, const op::Attention& op, float* by_token, bool to_lse);
 
 // A ColumnSum for callers that are using the workspace. `scratch` holds kColumnSumParts rows.
 inline constexpr int64_t kColumnSumParts = 64;

@@ -6,6 +6,7 @@
 // scores.
 #include <cfloat>
 
+#include "cuda/kernels/documents.cuh"
 #include "cuda/kernels/operations.h"
 #include "cuda/kernels/packs.cuh"
 #include "cuda/kernels/threads.cuh"
@@ -51,8 +52,25 @@ __device__ float score_scale(const op::Attention& op) {
   return 1 / sqrtf(static_cast<float>(op.head_dim));
 }
 
-__device__ int64_t first_key(const op::Attention& op, int64_t query) {
-  return op.window > 0 && query >= op.window ? query - op.window + 1 : 0;
+// The earliest key that a query sees, as a position in its sequence.
+__device__ int64_t first_key(const op::Attention& op, const Place& query) {
+  const int64_t start = document_start(op, query.top + query.position) - query.top;
+  return op.window > 0 && query.position - start >= op.window ? query.position - op.window + 1
+                                                              : start;
+}
+
+// One past the last query that sees a key.
+__device__ int64_t end_of_queries(const op::Attention& op, const Place& key) {
+  const int64_t start = document_start(op, key.top + key.position);
+  const int64_t end = start + document_length(op, start) - key.top;
+  return op.window > 0 && end - key.position > op.window ? key.position + op.window : end;
+}
+
+// Whether this warp has nothing to do.
+__device__ bool is_idle(const op::Attention& op, const Place& at, Documents which) {
+  return at.top >= op.q.rows ||
+         (which == Documents::kShort &&
+          document_reaches(op, document_start(op, at.top + at.position), kLongDocument));
 }
 
 template <int N, class T>
@@ -92,9 +110,9 @@ __device__ void store_columns(T* to, const Columns& sum, float scale, int64_t di
 }
 
 template <class T, int N>
-__global__ void attend(op::Attention op) {
+__global__ void attend(op::Attention op, Documents which) {
   const Place at(op, op.q.cols / op.head_dim);
-  if (at.top >= op.q.rows) return;
+  if (is_idle(op, at, which)) return;
   const int64_t key_head = at.head / (op.q.cols / op.k.cols);
   const T* q = at.in<T>(op.q, at.head)[at.position];
   const Head<T> k = at.in<T>(op.k, key_head);
@@ -103,7 +121,7 @@ __global__ void attend(op::Attention op) {
   float top = -FLT_MAX;
   float total = 0;  // Of this lane's keys.
   Columns sum{};
-  for (int64_t first = first_key(op, at.position); first < end; first += kWarp) {
+  for (int64_t first = first_key(op, at); first < end; first += kWarp) {
     const int64_t key = first + lane();
     const float score = key < end ? dot_rows<N>(q, k[key], at.dim) * score_scale(op) : -INFINITY;
     const float new_top = fmaxf(top, warp_max(score));
@@ -122,10 +140,10 @@ __global__ void attend(op::Attention op) {
 // With p the probabilities and delta = d_out . out, the gradient of a score is
 // p (d_out . v - delta). This kernel leaves `deltas`, laid out as `lse`, for the next.
 template <class T, int N>
-__global__ void attend_backward_queries(op::AttentionBackward op, float* deltas) {
+__global__ void attend_backward_queries(op::AttentionBackward op, float* deltas, Documents which) {
   const op::Attention& f = op.forward;
   const Place at(f, f.q.cols / f.head_dim);
-  if (at.top >= f.q.rows) return;
+  if (is_idle(f, at, which)) return;
   const int64_t key_head = at.head / (f.q.cols / f.k.cols);
   const T* q = at.in<T>(f.q, at.head)[at.position];
   const T* d_out = at.in<T>(op.d_out, at.head)[at.position];
@@ -137,7 +155,7 @@ __global__ void attend_backward_queries(op::AttentionBackward op, float* deltas)
 
   const int64_t end = at.position + 1;
   Columns d_q{};
-  for (int64_t first = first_key(f, at.position); first < end; first += kWarp) {
+  for (int64_t first = first_key(f, at); first < end; first += kWarp) {
     float d_score = 0;
     if (const int64_t key = first + lane(); key < end) {
       const float p = expf(dot_rows<N>(q, k[key], at.dim) * score_scale(f) - lse);
@@ -149,15 +167,15 @@ __global__ void attend_backward_queries(op::AttentionBackward op, float* deltas)
 }
 
 template <class T, int N>
-__global__ void attend_backward_keys(op::AttentionBackward op, const float* deltas) {
+__global__ void attend_backward_keys(op::AttentionBackward op, const float* deltas,
+                                     Documents which) {
   const op::Attention& f = op.forward;
   const Place at(f, f.k.cols / f.head_dim);
-  if (at.top >= f.q.rows) return;
+  if (is_idle(f, at, which)) return;
   const int64_t group = f.q.cols / f.k.cols;
   const T* k = at.in<T>(f.k, at.head)[at.position];
   const T* v = at.in<T>(f.v, at.head)[at.position];
-  const int64_t left = f.seq_len - at.position;
-  const int64_t end = at.position + (f.window > 0 ? at_most(f.window, left) : left);
+  const int64_t end = end_of_queries(f, at);
 
   Columns d_k{};
   Columns d_v{};
@@ -188,18 +206,19 @@ Grid warp_grid(const Tensor& owned, int64_t head_dim) {
 
 }  // namespace
 
-void run_plain(const Queue& queue, const op::Attention& op) {
+void run_plain(const Queue& queue, const op::Attention& op, Documents which) {
   with_packs(op.q.dtype, op.head_dim, {op.q, op.k}, [&]<class T, int N>() {
-    launch(attend<T, N>, warp_grid(op.q, op.head_dim), queue.stream, op);
+    launch(attend<T, N>, warp_grid(op.q, op.head_dim), queue.stream, op, which);
   });
 }
 
-void run_plain(const Queue& queue, const op::AttentionBackward& op) {
+void run_plain(const Queue& queue, const op::AttentionBackward& op, Documents which) {
   const op::Attention& f = op.forward;
   auto* deltas = static_cast<float*>(queue.workspace.reserve(f.lse.bytes()));
   with_packs(f.q.dtype, f.head_dim, {f.q, f.k, f.v, f.out, op.d_out}, [&]<class T, int N>() {
-    launch(attend_backward_queries<T, N>, warp_grid(f.q, f.head_dim), queue.stream, op, deltas);
-    launch(attend_backward_keys<T, N>, warp_grid(f.k, f.head_dim), queue.stream, op, deltas);
+    launch(attend_backward_queries<T, N>, warp_grid(f.q, f.head_dim), queue.stream, op, deltas,
+           which);
+    launch(attend_backward_keys<T, N>, warp_grid(f.k, f.head_dim), queue.stream, op, deltas, which);
   });
 }
 

@@ -20,6 +20,7 @@ void run_doctor(ProcessGroup& group, const DoctorOptions& options);
 // collective. Throws a JobError that names what is wrong. It holds under 1 MiB of the device's
 // memory, and 4 KiB more for each rank, which it returns. They count in the back end's
 // `peak_bytes`, but not in that of a run's metrics.
-void check_device(Backend& backend, DType dtype);
+// With `doc_mask` it also checks the kernels on packed documents, which takes 1 MiB more.
+void check_device(Backend& backend, DType dtype, bool doc_mask = false);
 
 }  // namespace flatshard

@@ -89,6 +89,7 @@ struct Rope {
   Tensor x;
   Tensor table;
   bool inverse = false;
+  Tensor positions = {};  // Optional, (T, int32): the row of `table` to take instead, below S.
 };
 
 // Causal attention within each sequence of `seq_len` rows, scaled by 1/sqrt(D).
@@ -102,6 +103,9 @@ struct Attention {
   int64_t seq_len = 0;
   int64_t head_dim = 0;
   int64_t window = 0;  // 0 for none.
+  // Optional, (T, int32): each row's place in its document, before which it then sees nothing.
+  // The caller sees to it that each is 0 or one above the last, and 0 where a sequence starts.
+  Tensor positions = {};
 };
 
 struct AttentionBackward {
@@ -132,6 +136,7 @@ struct CrossEntropy {
   Tensor targets;
   bool backward = false;
   float scale = 1;
+  Tensor divisor = {};  // Optional, (1, fp64): divides `scale`.
 };
 
 // total (an ExactSum as fp64 values) grows by the sum of the vector x (fp32), or of its squares.

@@ -23,6 +23,8 @@ struct TrainOptions {
   std::vector<std::filesystem::path> data;
   std::vector<double> data_weights;  // Empty, or one for each of `data`.
   std::optional<TokenDtype> token_dtype;
+  bool doc_mask = false;
+  std::optional<int64_t> eos_token;
   std::vector<std::filesystem::path> eval_data;
   int64_t eval_every = 0;  // 0 for only at the end.
   std::filesystem::path out;

@@ -30,6 +30,8 @@ struct BlockContext {
   ModelConfig config;
   ModelOptions options;
   TensorStore store;
+  // Those of the micro-batch that is running, so read it anew in each forward and backward.
+  Tensor positions = {};
 
   // A row for each token of a micro-batch, in the compute dtype unless another is given.
   Tensor activation(int64_t cols) { return activation(cols, options.dtype); }
@@ -68,6 +70,8 @@ struct Linear {
 struct MicroBatch {
   Tensor tokens;
   Tensor targets;
+  // Optional, for packed documents, as op::Attention takes them. Each then runs as if alone.
+  Tensor positions = {};
 };
 
 class Transformer {
@@ -78,8 +82,8 @@ class Transformer {
   ~Transformer();
 
   // Both add the targets' losses to `loss_sum`, an ExactSum. The first also adds to the gradients
-  // those of `scale` times that sum.
-  void forward_backward(const MicroBatch& batch, Tensor loss_sum, float scale);
+  // those of `scale` times that sum, over `divisor` (1, fp64, in device memory) if it is given.
+  void forward_backward(const MicroBatch& batch, Tensor loss_sum, float scale, Tensor divisor = {});
   void evaluate(const MicroBatch& batch, Tensor loss_sum);
 
  private:

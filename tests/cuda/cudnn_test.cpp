@@ -98,6 +98,19 @@ TEST_P(RealCudnn, HasAnEngineForEveryPreset) {
   }
 }
 
+TEST_P(RealCudnn, HasAnEngineForPackedDocuments) {
+  if (GetParam().sm < 90) GTEST_SKIP() << "packed documents go to the plain kernel";
+  for (const std::string& preset : preset_names()) {
+    for (const int64_t length : {1000, 8192}) {
+      SCOPED_TRACE(fmt::format("{} at length {}", preset, length));
+      op::AttentionBackward backward = attention_of(resolve_model(preset).config, length);
+      backward.forward.positions = Tensor::vector(backward.d_q.data, DType::kI32, 2 * length);
+      EXPECT_TRUE(has_engine(forward_of(backward)));
+      EXPECT_TRUE(has_engine(backward));
+    }
+  }
+}
+
 TEST_P(RealCudnn, RefusesAHeadThatIsTooWide) {
   const ModelConfig wide{.family = "llama", .heads = 2, .kv_heads = 1, .head_dim = 264};
   EXPECT_FALSE(has_engine(attention_of(wide, 128)));

@@ -62,21 +62,26 @@ class CudaShapes : public DeviceTest {
 RUN_ON_DEVICES(CudaShapes, kernel_devices);
 
 std::vector<Tensor> attend_packed(Bench& on, int64_t length, int64_t kv_heads, int64_t dim,
-                                  int64_t window) {
+                                  int64_t window, int64_t document = 0) {
   constexpr int64_t kHeads = 4;
   const int64_t rows = 2 * length;
   const int64_t q = kHeads * dim;
   const int64_t kv = kv_heads * dim;
   const Tensor qkv = on.random(rows, q + 2 * kv, kBF16);
   const Tensor d_qkv = on.blank(rows, qkv.cols, kBF16);
-  const op::Attention forward{on.blank(rows, q, kBF16),
-                              on.blank(2 * kHeads, length, kF32),
-                              qkv.slice_cols(0, q),
-                              qkv.slice_cols(q, kv),
-                              qkv.slice_cols(q + kv, kv),
-                              length,
-                              dim,
-                              window};
+  op::Attention forward{on.blank(rows, q, kBF16),
+                        on.blank(2 * kHeads, length, kF32),
+                        qkv.slice_cols(0, q),
+                        qkv.slice_cols(q, kv),
+                        qkv.slice_cols(q + kv, kv),
+                        length,
+                        dim,
+                        window};
+  if (document > 0) {
+    int64_t t = 0;
+    forward.positions = on.filled(1, rows, DType::kI32,
+                                  [&] { return static_cast<double>(t++ % length % document); });
+  }
   on.run(forward);
   if (!on.cpu_output) on.cpu_output = read(*on.backend, *on.first, forward.out);
   op::Attention saved = forward;
@@ -105,6 +110,22 @@ TEST_P(CudaShapes, AttentionThatCudnnRefusesRunsPlainlyAndSaysSo) {
   expect_as_on_cpu([](Bench& on) { return attend_packed(on, 35, 2, 264, 0); }, 0x1p-5);
   EXPECT_THAT(testing::internal::GetCapturedStderr(),
               testing::ContainsRegex("attention runs in a plain kernel.*cuDNN says"));
+}
+
+// 64 fills every slot of the ragged batch, 63 none, and 70 leaves short documents between long
+// ones.
+TEST_P(CudaShapes, DocumentsGoToCudnnOrElseItIsSaid) {
+  testing::internal::CaptureStderr();
+  for (const int64_t document : {63, 64, 70}) {
+    expect_as_on_cpu([&](Bench& on) { return attend_packed(on, 128, 2, 16, 0, document); }, 0x1p-5);
+  }
+  EXPECT_THAT(testing::internal::GetCapturedStderr(),
+              testing::AnyOf("", testing::HasSubstr("needs an sm_90 or sm_100 GPU")));
+
+  testing::internal::CaptureStderr();
+  expect_as_on_cpu([](Bench& on) { return attend_packed(on, 64, 2, 16, 0, 40); }, 0x1p-5, true);
+  EXPECT_THAT(testing::internal::GetCapturedStderr(),
+              testing::ContainsRegex("attention runs in a plain kernel.*--doc-mask"));
 }
 
 TEST_P(CudaShapes, NormsOfManyRowsManyGroupsAndGreatWidth) {

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 
 #include "kernels/kernel_test.h"
@@ -12,6 +13,12 @@ struct Shape {
   int64_t kv_heads;
   int64_t dim;
   int64_t window;
+  std::vector<int64_t> starts = {};  // If it is packed: the rows where documents start, in order.
+
+  int64_t position_in_document(int64_t t) const {
+    const auto after = std::ranges::upper_bound(starts, t);
+    return std::min(t % length, after == starts.begin() ? t : t - *std::prev(after));
+  }
 };
 
 // Softmax attention and its chain rule, a query at a time.
@@ -30,7 +37,8 @@ struct Reference {
       const int64_t qc = head * shape.dim;
       const int64_t kc = head / (shape.heads / shape.kv_heads) * shape.dim;
       const int64_t position = t % shape.length;
-      const int64_t seen = shape.window > 0 ? std::min(shape.window, position + 1) : position + 1;
+      const int64_t so_far = shape.position_in_document(t) + 1;
+      const int64_t seen = shape.window > 0 ? std::min(shape.window, so_far) : so_far;
       std::vector<double> p(seen);
       std::vector<double> d_p(seen);
       double total = 0;
@@ -75,17 +83,35 @@ TEST_P(KernelTest, Attention) {
     shapes.push_back({pick(1, 2), pick(2, 90), kv_heads * pick(1, 2), kv_heads, 2 * pick(1, 12),
                       pick(0, 1) * pick(2, 66)});
   }
+  // Packed: ends on, before and after the edges of tiles, documents of one token, and just one.
+  shapes.push_back({2, 200, 2, 1, 16, 0, {1, 2, 64, 128, 129, 191, 263, 328, 399}});
+  shapes.push_back({1, 270, 1, 1, 16, 70, {65, 66, 256}});
+  shapes.push_back({2, 70, 2, 2, 16, 0, {0}});
+  shapes.push_back({1, 7, 1, 1, 6, 0, {1, 2, 3, 6}});
+  for (int i = 0; i < 4; ++i) {
+    Shape shape{pick(1, 2), pick(65, 150),   pick(1, 2),
+                1,          i == 0 ? 6 : 16, pick(0, 1) * pick(2, 66)};
+    for (int64_t t = 0; t < shape.sequences * shape.length;
+         t += pick(1, pick(0, 1) == 0 ? 4 : 110)) {
+      shape.starts.push_back(t);
+    }
+    shapes.push_back(shape);
+  }
   for (const DType dtype : kComputeTypes) {
     // Backward reads the rounded output, and tensor cores round the probabilities too.
     const double tolerance = dtype == DType::kBF16 ? 0x1p-5 : 2e-5;
     for (const Shape& s : shapes) {
-      SCOPED_TRACE(testing::Message() << name_of(dtype) << ", length " << s.length << ", head size "
-                                      << s.dim << ", window " << s.window);
+      SCOPED_TRACE(testing::Message()
+                   << name_of(dtype) << ", length " << s.length << ", head size " << s.dim
+                   << ", window " << s.window << ", starts " << testing::PrintToString(s.starts));
       const int64_t rows = s.sequences * s.length;
       const Matrix q = random(rows, s.heads * s.dim, dtype);
       const Matrix k = random(rows, s.kv_heads * s.dim, dtype);
       const Matrix v = random(rows, k.cols, dtype);
       const Matrix d_out = random(rows, q.cols, dtype);
+      const Matrix positions(1, rows, [&](int64_t, int64_t t) {
+        return static_cast<double>(s.position_in_document(t));
+      });
       const op::Attention forward{blank(rows, q.cols, dtype),
                                   blank(s.sequences * s.heads, s.length, DType::kF32, true),
                                   put(q, dtype),
@@ -93,7 +119,8 @@ TEST_P(KernelTest, Attention) {
                                   put(v, dtype),
                                   s.length,
                                   s.dim,
-                                  s.window};
+                                  s.window,
+                                  s.starts.empty() ? Tensor{} : put(positions, DType::kI32)};
       const op::AttentionBackward backward{blank(rows, q.cols, dtype), blank(rows, k.cols, dtype),
                                            blank(rows, k.cols, dtype), put(d_out, dtype), forward};
       run(forward);
@@ -104,6 +131,30 @@ TEST_P(KernelTest, Attention) {
       EXPECT_TRUE(holds(backward.d_q, expected.d_q, tolerance));
       EXPECT_TRUE(holds(backward.d_k, expected.d_k, tolerance));
       EXPECT_TRUE(holds(backward.d_v, expected.d_v, tolerance));
+    }
+  }
+}
+
+// A tile that was masked rather than skipped would spread the NaN, as 0 times it.
+TEST_P(KernelTest, AttentionNeverReadsTheTilesOfAnotherDocument) {
+  const int64_t length = 256;
+  const Matrix positions(1, length,
+                         [](int64_t, int64_t t) { return static_cast<double>(t % 128); });
+  for (const int64_t sound : {0, 128}) {
+    const Tensor x =
+        put(Matrix(length, 4,
+                   [&](int64_t t, int64_t) { return t / 128 * 128 == sound ? 1 : std::nan(""); }),
+            kF32);
+    const op::Attention forward{
+        blank(length, 4, kF32),     blank(1, length, kF32), x, x, x, length, 4, 0,
+        put(positions, DType::kI32)};
+    const op::AttentionBackward backward{blank(length, 4, kF32), blank(length, 4, kF32),
+                                         blank(length, 4, kF32), x, forward};
+    run(forward);
+    run(backward);
+    for (const Tensor& result : {forward.out, backward.d_q, backward.d_k, backward.d_v}) {
+      const Matrix values = get(result);
+      for (int64_t t = sound; t < sound + 128; ++t) ASSERT_TRUE(std::isfinite(values(t, 0))) << t;
     }
   }
 }

@@ -160,6 +160,21 @@ TEST_P(KernelTest, Rope) {
   }
 }
 
+TEST_P(KernelTest, RopeAtGivenPositions) {
+  const Matrix table = random(9, 16, kF32);
+  const Matrix positions(1, 7, [&](int64_t, int64_t) { return static_cast<double>(pick(0, 8)); });
+  for (const DType dtype : kComputeTypes) {
+    const Matrix x = random(7, 16, dtype);
+    const Tensor turned = put(x, dtype);
+    run(op::Rope{turned, put(table, kF32), false, put(positions, DType::kI32)});
+    EXPECT_TRUE(holds(turned, Matrix(7, 16, [&](int64_t t, int64_t c) {
+                        const auto at = static_cast<int64_t>(positions(0, t));
+                        const double partner = c < 8 ? -x(t, c + 8) : x(t, c - 8);
+                        return x(t, c) * table(at, c % 8) + partner * table(at, 8 + c % 8);
+                      })));
+  }
+}
+
 Row swiglu(const Row& in) {
   Row out(in.size() / 2);
   for (size_t i = 0; i < out.size(); ++i)
@@ -218,6 +233,15 @@ TEST_P(KernelTest, CrossEntropy) {
         EXPECT_TRUE(holds(loss.losses, losses));
         EXPECT_TRUE(holds(loss.logits, backward ? d_x : x));
       }
+      const op::CrossEntropy divided{blank(1, rows, kF32),
+                                     put(x, dtype),
+                                     put(targets, DType::kI32),
+                                     true,
+                                     4 * scale,
+                                     put(Matrix(1, 1, 4), DType::kF64)};
+      run(divided);
+      EXPECT_TRUE(holds(divided.losses, losses));
+      EXPECT_TRUE(holds(divided.logits, d_x));
     }
   }
 }

@@ -18,6 +18,7 @@ TEST(Presets, AreSoundInEveryCombinationOfOptions) {
       o.zero = (choice & 2) != 0 ? 2 : 3;
       o.recompute = (choice & 4) != 0 ? 2 : 0;
       o.device.reproducible = (choice & 8) != 0;
+      o.doc_mask = choice % 3 == 1;
       o.cuda_graph = choice / 16 == 1;
       if (choice / 16 == 2) o.stress = 1;
       EXPECT_NO_THROW(check_job(job, 2)) << preset << " " << choice << " on " << job.ranks;

@@ -158,6 +158,8 @@ def test_a_run_of_format_version_1_resumes(tmp_path, ranks):
     """The folder was written once, on two ranks, and must never be written again."""
     shutil.copytree(VERSION_1, tmp_path, dirs_exist_ok=True)
     job = Job(tmp_path, **json.loads((VERSION_1 / "config.json").read_text()))
+    masked = job.command(data=tmp_path / "text.txt", steps=6, doc_mask=True, eos_token=10)
+    assert "--doc-mask was off" in refusal(masked)
     job.train(ranks=ranks, data=tmp_path / "text.txt", steps=6)
     unbroken = json.loads((VERSION_1 / "losses.json").read_text())
     assert losses(job.out)[:3] == unbroken[:3]

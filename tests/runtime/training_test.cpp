@@ -230,6 +230,36 @@ TEST_P(TrainingTest, RecomputingKeepingAndStressChangeNoBit) {
   }
 }
 
+TEST_P(TrainingTest, AnExtraBlockSeesThePositionsOfEachMicroBatch) {
+  struct Observer final : Block {
+    Observer(BlockContext& given, std::vector<void*>& list) : context(given), seen(list) {}
+    void forward(Tensor out, Tensor in, Pass /*pass*/) override {
+      context.runtime.launch(op::Convert{out, in});
+      seen.push_back(context.positions.data);
+    }
+    void backward(Tensor /*d*/, Tensor /*in*/) override { seen.push_back(context.positions.data); }
+
+    BlockContext& context;
+    std::vector<void*>& seen;
+  };
+  on_ranks(1, [](Backend& backend, Spy&) {
+    TensorStore store(backend);
+    const Tensor zeros = store.make(MemoryKind::kActivations, DType::kI32, 3, 4);
+    const Tensor loss = store.make(MemoryKind::kActivations, DType::kF64, 1, ExactSum::kSize);
+    const auto row = [&](int64_t i) { return zeros.slice_rows(i, 1); };
+    std::vector<void*> seen;
+    Runtime runtime(backend, {});
+    Transformer model(runtime, plain_config(), {.seq_len = 4},
+                      [&](BlockContext& context, int64_t layer) {
+                        return layer == 0 ? std::make_unique<Observer>(context, seen) : nullptr;
+                      });
+    model.forward_backward({row(0), row(0), row(1)}, loss, 1);
+    model.evaluate({row(0), row(0), row(2)}, loss);
+    model.evaluate({row(0), row(0)}, loss);
+    EXPECT_EQ(seen, (std::vector<void*>{row(1).data, row(1).data, row(2).data, nullptr}));
+  });
+}
+
 // These tests race on purpose, so the sanitizers' runs leave them out.
 class RaceTest : public TrainingTest {
  protected:

@@ -36,6 +36,7 @@ class Head {
         window_(op.window > 0 ? std::min(op.window, length) : length),
         first_row_(task / (op.q.cols / dim) * length),
         index_(task % (op.q.cols / dim)),
+        positions_(op.positions ? op.positions.row<int32_t>() + first_row_ : nullptr),
         free_(scratch(Scratch::kOwn, 2 * length * padded_dim +
                                          small_tiles * kTile * std::max(kTile, padded_dim))) {
     const int64_t kv_index = index_ / (op.q.cols / op.k.cols);
@@ -73,13 +74,19 @@ class Head {
   // Calls body(keys) for each tile that some of the queries see, with its masked scores in s_t.
   template <class Body>
   void for_each_key_tile(Span queries, Tile q_t, Tile s_t, Body body) const {
-    const int64_t earliest = std::max<int64_t>(0, queries.first - window_ + 1);
-    for (int64_t first = earliest / kTile * kTile; first < queries.end(); first += kTile) {
-      const Span keys{first, std::min(kTile, queries.end() - first)};
+    std::array<float, kTile> first_keys{};  // By lane. Positions are exact in fp32.
+    for (int64_t i = 0; i < queries.count; ++i) {
+      first_keys[i] = static_cast<float>(first_key(queries.first + i));
+    }
+    const int64_t seen_by_all = first_key(queries.end() - 1);
+    for (int64_t first = first_key(queries.first); first < queries.end();) {
+      const Span keys{first, std::min(kTile - first % kTile, queries.end() - first)};
       multiply(s_t, plain(k.from_row(first)), q_t, {keys.count, queries.lanes(), dim}, false);
-      if (keys.end() > queries.first + 1 || first < queries.end() - window_)
-        mask(s_t, keys, queries);
+      if (keys.end() > queries.first + 1 || first < seen_by_all) {
+        mask(s_t, keys, queries, first_keys.data());
+      }
       body(keys);
+      first = keys.end();
     }
   }
 
@@ -104,15 +111,21 @@ class Head {
     std::fill(to[from.rows], to[rows], 0.0F);
   }
 
-  void mask(Tile s_t, Span keys, Span queries) const {
+  // The earliest key within a query's window and document. It never falls as the query rises.
+  int64_t first_key(int64_t query) const {
+    return query -
+           std::min<int64_t>(window_ - 1, positions_ != nullptr ? positions_[query] : query);
+  }
+
+  void mask(Tile s_t, Span keys, Span queries, const float* first_keys) const {
     for (int64_t j = 0; j < keys.count; ++j) {
       const int64_t diagonal = keys.first + j - queries.first;  // The first lane that sees the key.
       const auto from = static_cast<float>(diagonal);
-      const auto to = static_cast<float>(diagonal + window_);
+      const auto key = static_cast<float>(keys.first + j);
       for (int64_t c = 0; c < queries.lanes(); c += kLanes) {
         const Vec lane = lane_numbers() + static_cast<float>(c);
         const Vec causal = lane >= from ? load(s_t[j] + c) : splat(-kInfinity);
-        store(s_t[j] + c, lane < to ? causal : splat(-kInfinity));
+        store(s_t[j] + c, load(first_keys + c) <= key ? causal : splat(-kInfinity));
       }
     }
   }
@@ -120,6 +133,7 @@ class Head {
   int64_t window_;
   int64_t first_row_;
   int64_t index_;
+  const int32_t* positions_;  // Of this sequence, or null.
   float* free_;
 };
 

@@ -41,7 +41,8 @@ float row_loss(const op::CrossEntropy& op, T* logits, int32_t target) {
   const float loss = static_cast<float>(std::log(total)) + (top - load(logits + target, 1)[0]);
   if (op.backward) {
     exps[target] = static_cast<float>(exps[target] - total);
-    copy_row(logits, exps, vocab, false, static_cast<float>(op.scale / total));
+    const double scale = op.divisor ? op.scale / *op.divisor.row<double>() : op.scale;
+    copy_row(logits, exps, vocab, false, static_cast<float>(scale / total));
   }
   return loss;
 }

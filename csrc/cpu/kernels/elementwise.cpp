@@ -23,7 +23,8 @@ void run(const op::Rope& op) {
   const float direction = op.inverse ? -1 : 1;
   with_type_of(op.x, [&]<class T>(T) {
     parallel_for(op.x.rows, op.x.cols, [&](int64_t t) {
-      const float* angles = op.table.row<float>(t % op.table.rows);
+      const float* angles =
+          op.table.row<float>(op.positions ? op.positions.row<int32_t>()[t] : t % op.table.rows);
       T* row = op.x.row<T>(t);
       for (T* head = row; head < row + op.x.cols; head += 2 * half) {
         for_each_vector(half, [=](int64_t i, int64_t n) {

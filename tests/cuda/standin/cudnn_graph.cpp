@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <utility>
 
 #include "cuda/standin/memory.h"
 #include "cuda/standin/rules.h"
@@ -33,15 +34,21 @@ struct TensorInfo {
       : id(tensor.get<int64_t>(CUDNN_ATTR_TENSOR_UNIQUE_ID)),
         dims(padded(tensor.list<int64_t>(CUDNN_ATTR_TENSOR_DIMENSIONS))),
         strides(padded(tensor.list<int64_t>(CUDNN_ATTR_TENSOR_STRIDES))),
-        type(tensor.get<cudnnDataType_t>(CUDNN_ATTR_TENSOR_DATA_TYPE)) {}
+        type(tensor.get<cudnnDataType_t>(CUDNN_ATTR_TENSOR_DATA_TYPE)),
+        offsets(tensor.child(CUDNN_ATTR_TENSOR_RAGGED_OFFSET_DESC)) {}
 
   int64_t offset(const Index& at) const {
     return at[0] * strides[0] + at[1] * strides[1] + at[2] * strides[2] + at[3] * strides[3];
   }
   size_t bytes() const {
     const int64_t last = offset({dims[0] - 1, dims[1] - 1, dims[2] - 1, dims[3] - 1});
-    return (last + 1) * (type == CUDNN_DATA_BFLOAT16 ? 2 : 4);
+    return (last + 1) * element_bytes();
   }
+  int64_t element_bytes() const {
+    return type == CUDNN_DATA_BFLOAT16 ? 2 : type == CUDNN_DATA_INT64 ? 8 : 4;
+  }
+  // Keys and values come transposed.
+  int sequence_axis() const { return strides[3] > strides[2] ? 3 : 2; }
   float read(const void* data, int64_t i) const {
     if (type == CUDNN_DATA_BFLOAT16) return static_cast<const BFloat16*>(data)[i].to_float();
     if (type == CUDNN_DATA_INT32) return static_cast<float>(static_cast<const int32_t*>(data)[i]);
@@ -52,6 +59,7 @@ struct TensorInfo {
   Index dims;
   Index strides;
   cudnnDataType_t type;
+  const Descriptor* offsets;  // Null unless it is ragged.
 };
 
 struct Values {
@@ -91,6 +99,10 @@ float pointwise(cudnnPointwiseMode_t mode, float x, float b, float t) {
       return x >= b ? 1 : 0;
     case CUDNN_POINTWISE_CMP_GT:
       return x > b ? 1 : 0;
+    case CUDNN_POINTWISE_CMP_LT:
+      return x < b ? 1 : 0;
+    case CUDNN_POINTWISE_LOGICAL_AND:
+      return x != 0 && b != 0 ? 1 : 0;
     case CUDNN_POINTWISE_BINARY_SELECT:
       return t != 0 ? x : b;
     default:
@@ -107,13 +119,46 @@ const Descriptor& output_of(const Descriptor& operation) {
   die("an unknown operation of cuDNN");
 }
 
+// Of one sequence of the batch.
 struct Execution {
+  template <class T>
+  T listed(const Descriptor* list, int64_t index) const {
+    const TensorInfo info(*list);
+    if (info.element_bytes() != sizeof(T) || index >= info.dims[0]) die("a wrong list for cuDNN");
+    return reinterpret_cast<const T*>(addresses.at(info.id))[index];
+  }
+
+  // Cuts `info` down to what this sequence has in memory, and returns where that is, if anywhere.
+  std::byte* locate(TensorInfo& info) const {
+    const bool shared = std::exchange(info.dims[0], 1) == 1;
+    if (!addresses.contains(info.id)) return nullptr;
+    std::byte* base = addresses.at(info.id);
+    if (info.offsets == nullptr) {
+      return base + (shared ? 0 : sequence) * info.strides[0] * info.element_bytes();
+    }
+    // A gradient for each query head takes the offsets of the key heads', scaled.
+    const int64_t scale = info.dims[1] / fewest_heads.at(info.offsets);
+    const int64_t first = listed<int64_t>(info.offsets, sequence) * scale;
+    const int64_t next = listed<int64_t>(info.offsets, sequence + 1) * scale;
+    const int axis = info.sequence_axis();
+    if (length > info.dims[axis] || first < 0 || first + length * info.strides[axis] > next) {
+      die("a ragged sequence is too long, or runs into the next");
+    }
+    if (info.strides[axis] < info.dims[1] * info.dims[5 - axis]) {
+      die("a ragged tensor does not lie token by token, as cuDNN's buffers assume");
+    }
+    info.dims[axis] = length;
+    std::byte* data = reach(base + first * info.element_bytes(), info.bytes());
+    if (data == nullptr) die("a ragged sequence is out of reach");
+    return data;
+  }
+
   // Computes a tensor once, and stores it if it has an address.
   Values& evaluate(const Descriptor* tensor) {
-    const TensorInfo info(*tensor);
+    TensorInfo info(*tensor);
     if (const auto found = known.find(info.id); found != known.end()) return found->second;
-    Values values(info.dims);
-    std::byte* data = addresses.contains(info.id) ? addresses.at(info.id) : nullptr;
+    Values values({1, info.dims[1], info.dims[2], info.dims[3]});
+    std::byte* data = locate(info);
     const bool computed = producers.contains(info.id);
     if (computed) compute(*producers.at(info.id), values);
     for_each_row(info.dims, [&](const Index& at) {
@@ -135,7 +180,9 @@ struct Execution {
 
   void compute(const Descriptor& operation, Values& out) {
     if (const Descriptor* a = operation.child(CUDNN_ATTR_OPERATION_MATMUL_ADESC)) {
-      multiply(evaluate(a), evaluate(operation.child(CUDNN_ATTR_OPERATION_MATMUL_BDESC)), out);
+      const Descriptor* depth = operation.child(CUDNN_ATTR_OPERATION_MATMUL_GEMM_K_OVERRIDE_DESC);
+      multiply(evaluate(a), evaluate(operation.child(CUDNN_ATTR_OPERATION_MATMUL_BDESC)), out,
+               depth != nullptr ? listed<int32_t>(depth, sequence) : INT64_MAX);
     } else if (const Descriptor* x = operation.child(CUDNN_ATTR_OPERATION_REDUCTION_XDESC)) {
       reduce(*operation.child(CUDNN_ATTR_OPERATION_REDUCTION_DESC), evaluate(x), out);
     } else if (const Descriptor* view = operation.child(CUDNN_ATTR_OPERATION_RESHAPE_XDESC)) {
@@ -145,7 +192,7 @@ struct Execution {
     }
   }
 
-  static void multiply(Values& a, Values& b, Values& out) {
+  static void multiply(Values& a, Values& b, Values& out, int64_t depth) {
     if (a.dims[3] != b.dims[2] || a.dims[2] != out.dims[2] || b.dims[3] != out.dims[3]) {
       die("the shapes of a product in cuDNN disagree");
     }
@@ -153,7 +200,7 @@ struct Execution {
       const float* left = a.row(at, out.dims);
       const float* right = b.row({at[0], at[1], 0, 0}, out.dims);
       float* sums = out.row(at);
-      for (int64_t k = 0; k < a.dims[3]; ++k) {
+      for (int64_t k = 0; k < std::min(depth, a.dims[3]); ++k) {
         for (int64_t i = 0; i < cols; ++i) sums[i] += left[k] * right[k * cols + i];
       }
     });
@@ -213,7 +260,15 @@ struct Execution {
       known.emplace(info.id, Values(info.dims, info.read(given.at(info.id), 0)));
       return true;
     }
-    std::byte* data = addresses[info.id] = reach(given.at(info.id), info.bytes());
+    // How far a ragged tensor reaches is in device memory, so that is checked when it runs.
+    const bool ragged = info.offsets != nullptr;
+    std::byte* data = reach(given.at(info.id), ragged ? 1 : info.bytes());
+    addresses[info.id] = ragged ? static_cast<std::byte*>(given.at(info.id)) : data;
+    if (ragged) {
+      int64_t& fewest = fewest_heads.try_emplace(info.offsets, info.dims[1]).first->second;
+      fewest = std::min(fewest, info.dims[1]);
+      if (!bind(*info.offsets, given)) return false;
+    }
     const bool is_operand = info.type == CUDNN_DATA_BFLOAT16;
     return data != nullptr && (!is_operand || reinterpret_cast<uintptr_t>(data) % 16 == 0);
   }
@@ -221,6 +276,9 @@ struct Execution {
   std::map<int64_t, const Descriptor*> producers;
   std::map<int64_t, std::byte*> addresses;
   std::map<int64_t, Values> known;
+  std::map<const Descriptor*, int64_t> fewest_heads;  // Of the tensors that share these offsets.
+  int64_t sequence = 0;
+  int64_t length = 0;  // If it is ragged.
 };
 
 }  // namespace
@@ -228,16 +286,34 @@ struct Execution {
 std::function<void()> bind_graph(const std::shared_ptr<Descriptor>& graph,
                                  const std::map<int64_t, void*>& addresses) {
   Execution bound;
+  int64_t sequences = 1;
+  const Descriptor* lengths = nullptr;
   for (const auto& operation : graph->children.at(CUDNN_ATTR_OPERATIONGRAPH_OPS)) {
-    bound.producers[TensorInfo(output_of(*operation)).id] = operation.get();
+    const TensorInfo output(output_of(*operation));
+    bound.producers[output.id] = operation.get();
+    sequences = std::max(sequences, output.dims[0]);
+    if (const auto* rows = operation->child(CUDNN_ATTR_OPERATION_MATMUL_GEMM_M_OVERRIDE_DESC)) {
+      lengths = rows;
+    }
     for (const auto& [name, children] : operation->children) {
       const Descriptor& child = *children.at(0);
       if (child.type == CUDNN_BACKEND_TENSOR_DESCRIPTOR && !bound.bind(child, addresses)) return {};
     }
   }
-  return [graph, bound] {
-    Execution execution = bound;
-    for (const auto& [id, operation] : bound.producers) execution.evaluate(&output_of(*operation));
+  if (!bound.fewest_heads.empty() && lengths == nullptr) return {};
+  return [graph, bound, sequences, lengths] {
+    bool ended = false;
+    for (int64_t sequence = 0; sequence < sequences; ++sequence) {
+      Execution one = bound;
+      one.sequence = sequence;
+      if (lengths != nullptr) {
+        one.length = one.listed<int32_t>(lengths, sequence);
+        if (one.length < 0 || (ended && one.length > 0)) die("only a batch's end may be empty");
+        ended = one.length == 0;
+        if (ended) continue;
+      }
+      for (const auto& [id, operation] : bound.producers) one.evaluate(&output_of(*operation));
+    }
   };
 }
 

@@ -74,6 +74,13 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   return cudaSuccess;
 }
 
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
+  if (!exists(device)) return cudaErrorInvalidDevice;
+  if (attribute != cudaDevAttrComputeCapabilityMajor) standin::die("an unknown device attribute");
+  *value = static_cast<int>(setting("SM", 90) / 10);
+  return cudaSuccess;
+}
+
 cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
   *least = 0;
   *greatest = -5;

@@ -4,6 +4,7 @@
 // NOLINTBEGIN(bugprone-suspicious-include)
 #include "cuda/kernels/adamw.cu"
 #include "cuda/kernels/cross_entropy.cu"
+#include "cuda/kernels/documents.cu"
 #include "cuda/kernels/elementwise.cu"
 #include "cuda/kernels/embedding.cu"
 #include "cuda/kernels/plain_attention.cu"
