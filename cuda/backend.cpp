@@ -1,3 +1,4 @@
+#include <cstdlib>
 #include <cstring>
 
 #include "core/fail.h"
@@ -21,24 +22,31 @@ constexpr int64_t kHeadroom = int64_t{256} << 20;
 // NCCL saves its copies only if both ends of a collective are registered.
 bool is_sent_or_received(MemoryKind kind) {
   return is_collective_memory(kind) || kind == MemoryKind::kMasters ||
-         kind == MemoryKind::kComputeShards || kind == MemoryKind::kGradients;
+         kind == MemoryKind::kComputeShards || kind == MemoryKind::kGradients ||
+         kind == MemoryKind::kWire;
 }
 
 class CudaBackend final : public Backend, Kernels {
  public:
   CudaBackend(ProcessGroup& group, const CudaOptions& options, const Selection& selection)
-      : Backend(group),
+      : Backend(group, options.mesh),
         description_(selection.description),
-        registers_(options.register_buffers && group.size() > 1),
+        registers_(options.register_buffers && mesh().shards.size() > 1),
         gpu_{selection.index, selection.name, group.rank() == 0, memory_use()} {
     agree(group, [&] {
       zeroing_ = create_stream(false);
       matmuls_ = std::make_unique<Matmuls>();
       attentions_ = std::make_unique<Attentions>(gpu_, options.reproducible);
     });
-    communicator_ = std::make_unique<NcclCommunicator>(group, gpu_, options);
+    // Two communicators' kernels could otherwise start in different orders on different GPUs, and
+    // wait for each other. They still overlap.
+    if (mesh().replicas.size() > 1) setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 0);
+    communicator_ = std::make_unique<NcclCommunicator>(group, mesh().shards, gpu_, options);
+    if (mesh().replicas.size() > 1) {
+      replicas_ = std::make_unique<NcclCommunicator>(group, mesh().replicas, gpu_, options);
+    }
     if (options.register_buffers && !registers_) {
-      logger().warn("--register-buffers changes nothing on one rank, which sends nothing");
+      logger().warn("--register-buffers changes nothing where one rank holds the whole model");
     }
   }
   ~CudaBackend() override { static_cast<void>(cudaSetDevice(gpu_.index)); }
@@ -68,9 +76,12 @@ class CudaBackend final : public Backend, Kernels {
   }
   Kernels& kernels() override { return *this; }
   Communicator& communicator() override { return *communicator_; }
+  Communicator& replica_communicator() override {
+    return replicas_ ? *replicas_ : Backend::replica_communicator();
+  }
 
   std::unique_ptr<Graph> capture(Stream& origin, const std::function<void()>& work) override {
-    return capture_graph(gpu_, communicator_->watchdog(), CudaStream::from(origin), work);
+    return capture_graph(gpu_, CudaStream::from(origin), work);
   }
 
  private:
@@ -119,6 +130,7 @@ class CudaBackend final : public Backend, Kernels {
   std::unique_ptr<Matmuls> matmuls_;
   std::unique_ptr<Attentions> attentions_;
   std::unique_ptr<NcclCommunicator> communicator_;
+  std::unique_ptr<NcclCommunicator> replicas_;
 };
 
 }  // namespace

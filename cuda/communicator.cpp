@@ -8,6 +8,7 @@
 #include <exception>
 
 #include "core/arithmetic.h"
+#include "core/collectives.h"
 #include "core/fail.h"
 #include "cuda/kernels/operations.h"
 #include "cuda/memory.h"
@@ -21,32 +22,36 @@ constexpr int64_t kSliceAlignment = 64;  // NCCL copies element by element if it
 
 bool overlap(Tensor a, Tensor b) {
   const auto start = [](Tensor tensor) { return reinterpret_cast<intptr_t>(tensor.data); };
-  return start(a) < start(b) + b.bytes() && start(b) < start(a) + a.bytes();
+  const auto end = [&](Tensor tensor) {
+    return start(tensor) +
+           ((tensor.rows - 1) * tensor.stride + tensor.cols) * size_of(tensor.dtype);
+  };
+  return start(a) < end(b) && start(b) < end(a);
 }
 
 }  // namespace
 
-NcclCommunicator::NcclCommunicator(ProcessGroup& group, Gpu& gpu, const CudaOptions& options)
-    : gpu_(gpu), rank_(group.rank()), size_(group.size()), in_rank_order_(options.reproducible) {
-  if (size_ > 1) link_ = std::make_unique<NcclLink>(group, gpu, options.timeout);
+NcclCommunicator::NcclCommunicator(ProcessGroup& group, const Team& team, Gpu& gpu,
+                                   const CudaOptions& options)
+    : gpu_(gpu), team_(team), in_rank_order_(options.reproducible) {
+  if (size_ > 1) link_ = std::make_unique<NcclLink>(group, team, gpu, options.timeout);
   agree(group, [&] {
     tail_done_ = std::make_unique<CudaEvent>(gpu);
-    if (link_) watchdog_ = std::make_unique<Watchdog>(gpu, *link_, rank_, options.timeout);
+    if (link_) watchdog_ = std::make_unique<Watchdog>(gpu, *link_, group.rank(), options.timeout);
   });
 }
 
 // An orderly end waits for the other ranks, which an error may have left anywhere.
 NcclCommunicator::~NcclCommunicator() {
   if (!link_ || gpu_.fault.raised()) return;
-  const Collective end{"end", "the job"};
-  watchdog_->expect({&end, 1});
+  watchdog_->expect({"end", "the job"});
   std::uncaught_exceptions() > 0 ? link_->abort() : link_->close();
 }
 
 template <class Calls>
 void NcclCommunicator::issue(Stream& stream, Collective what, Calls calls) {
   cudaStream_t handle = CudaStream::from(stream).enter();
-  watchdog_->expect({&what, 1});
+  watchdog_->expect(what);
   link_->call(what, [&](ncclComm_t communicator) {
     const nvtxRangeId_t range = start_range(what.kind, what.label);
     const ncclResult_t status = calls(communicator, handle);
@@ -68,16 +73,8 @@ void NcclCommunicator::leave_tail(Stream& stream, Tensor shard, Tensor whole) {
   tail_operands_ = {shard, whole};
 }
 
-void NcclCommunicator::check_shard(Tensor whole, Tensor shard, const char* label) const {
-  if (whole.dtype != shard.dtype || whole.size() != shard.size() * size_ || !whole.contiguous() ||
-      !shard.contiguous()) {
-    fail("{}: {} shards of {} {} values do not make up {} contiguous {} values", label, size_,
-         shard.size(), name_of(shard.dtype), whole.size(), name_of(whole.dtype));
-  }
-}
-
 void NcclCommunicator::all_gather(Stream& stream, Tensor whole, Tensor shard, const char* label) {
-  check_shard(whole, shard, label);
+  check_all_gather(team_, whole, shard, label);
   follow_tail(stream, {whole, shard});
   if (size_ == 1) {
     if (whole.data != shard.data) stream.copy(whole.data, shard.data, shard.bytes());
@@ -91,8 +88,7 @@ void NcclCommunicator::all_gather(Stream& stream, Tensor whole, Tensor shard, co
 
 void NcclCommunicator::reduce_scatter(Stream& stream, Tensor shard, Tensor whole, bool accumulate,
                                       const char* label) {
-  check_shard(whole, shard, label);
-  if (whole.dtype != DType::kF32) fail("{}: reduce-scatter takes fp32", label);
+  check_reduce_scatter(team_, shard, whole, label);
   tail_done_->block(stream);
   if (in_rank_order_ || size_ == 1) {
     exchange_and_add(stream, shard, whole, accumulate, label);
@@ -124,18 +120,14 @@ void NcclCommunicator::exchange_and_add(Stream& stream, Tensor shard, Tensor who
   for (int64_t done = 0; done < size; done += stride) {
     const int64_t count = std::min(stride, size - done);
     const auto slice = [&](int rank) { return whole.row<float>() + rank * size + done; };
-    const auto exchange = [&](ncclComm_t communicator, cudaStream_t /*same*/) {
-      ncclResult_t status = ncclGroupStart();
-      for (int i = 0; i < peers && status == ncclSuccess; ++i) {
-        const int peer = i < rank_ ? i : i + 1;
-        status = ncclSend(slice(peer), count, ncclFloat32, peer, communicator, handle);
-        if (status != ncclSuccess) break;
-        status = ncclRecv(staging + i * stride, count, ncclFloat32, peer, communicator, handle);
-      }
-      const ncclResult_t launched = ncclGroupEnd();
-      return status != ncclSuccess ? status : launched;
-    };
-    if (peers > 0) issue(stream, {"reduce-scatter", label}, exchange);
+    std::vector<Transfer> sends;
+    std::vector<Transfer> receives;
+    for (int i = 0; i < peers; ++i) {
+      const int peer = i < rank_ ? i : i + 1;
+      sends.push_back({Tensor::vector(slice(peer), DType::kF32, count), peer});
+      receives.push_back({Tensor::vector(staging + i * stride, DType::kF32, count), peer});
+    }
+    if (peers > 0) send_and_receive(stream, {"reduce-scatter", label}, sends, receives);
     add_terms(handle,
               {shard.row<float>() + done, slice(rank_), count, staging, stride, rank_, size_},
               accumulate);
@@ -143,14 +135,47 @@ void NcclCommunicator::exchange_and_add(Stream& stream, Tensor shard, Tensor who
 }
 
 void NcclCommunicator::all_reduce(Stream& stream, Tensor values, const char* label) {
-  if (values.dtype != DType::kF64 || values.rows != 1 || values.cols > kMaxAllReduce) {
-    fail("{}: all-reduce takes a vector of at most {} fp64 values", label, kMaxAllReduce);
-  }
+  check_all_reduce(values, label);
   follow_tail(stream, {values});
   if (size_ == 1) return;
   issue(stream, {"all-reduce", label}, [&](ncclComm_t communicator, cudaStream_t handle) {
     return ncclAllReduce(values.data, values.data, values.cols, ncclFloat64, ncclSum, communicator,
                          handle);
+  });
+}
+
+void NcclCommunicator::exchange(Stream& stream, std::span<const Transfer> sends,
+                                std::span<const Transfer> receives, const char* label) {
+  check_exchange(team_, sends, receives, label);
+  if (sends.empty() && receives.empty()) return;
+  for (const auto transfers : {sends, receives}) {
+    for (const Transfer& transfer : transfers) follow_tail(stream, {transfer.rows});
+  }
+  if (size_ > 1) return send_and_receive(stream, {"exchange", label}, sends, receives);
+  for (size_t i = 0; i < sends.size(); ++i) {
+    stream.copy(receives[i].rows.data, sends[i].rows.data, sends[i].rows.bytes());
+  }
+  leave_tail(stream, {}, {});
+}
+
+// In one group, or two ranks that both send first would wait for each other.
+void NcclCommunicator::send_and_receive(Stream& stream, Collective what,
+                                        std::span<const Transfer> sends,
+                                        std::span<const Transfer> receives) {
+  issue(stream, what, [&](ncclComm_t communicator, cudaStream_t handle) {
+    ncclResult_t status = ncclGroupStart();
+    const auto post = [&](std::span<const Transfer> transfers, auto call) {
+      for (const Transfer& transfer : transfers) {
+        for (int64_t i = 0; i < transfer.rows.rows && status == ncclSuccess; ++i) {
+          const Tensor row = transfer.rows.slice_rows(i, 1);
+          status = call(row.data, row.bytes(), ncclUint8, transfer.peer(i), communicator, handle);
+        }
+      }
+    };
+    post(sends, ncclSend);
+    post(receives, ncclRecv);
+    const ncclResult_t launched = ncclGroupEnd();
+    return status != ncclSuccess ? status : launched;
   });
 }
 

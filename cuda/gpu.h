@@ -13,6 +13,7 @@
 namespace flatshard::cuda {
 
 class CudaStream;
+class Watchdog;
 
 // The first failure of a collective. Whatever the device computes after it is garbage, so every
 // wait for the device ends by asking. Thread-safe.
@@ -27,11 +28,14 @@ class Fault {
   bool raised() const { return raised_; }
   const std::string& message() const { return message_; }
   void rethrow() const;
+  // True for the first caller alone.
+  bool is_news() { return !told_.exchange(true); }
 
  private:
   std::once_flag once_;
   std::string message_;
   std::atomic<bool> raised_ = false;
+  std::atomic<bool> told_ = false;
 };
 
 // A call as errors and profilers name it: "all-gather" of "model.layers.3".
@@ -40,12 +44,14 @@ struct Collective {
   const char* label;
 };
 
+using WatchedCollectives = std::vector<std::pair<Watchdog*, Collective>>;
+
 // A capture in progress. See Note [Capture] in graph.cpp.
 struct Capture {
   uint64_t number = 0;  // From 1.
   OwnedEvent start;
   std::vector<cudaStream_t> streams;  // Those that have joined it, the origin first.
-  std::vector<Collective> collectives = {};
+  WatchedCollectives collectives = {};
 };
 
 struct Gpu {

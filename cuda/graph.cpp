@@ -27,9 +27,8 @@ void make_wait(cudaStream_t waiter, cudaStream_t other, const OwnedEvent& event)
 
 class CudaGraph final : public Graph {
  public:
-  CudaGraph(Gpu& gpu, Watchdog* watchdog, const OwnedGraph& graph,
-            std::vector<Collective> collectives)
-      : gpu_(gpu), watchdog_(watchdog), collectives_(std::move(collectives)) {
+  CudaGraph(Gpu& gpu, const OwnedGraph& graph, WatchedCollectives collectives)
+      : gpu_(gpu), collectives_(std::move(collectives)) {
     cudaGraphExec_t executable = nullptr;
     check(cudaGraphInstantiateWithFlags(&executable, graph.get(),
                                         cudaGraphInstantiateFlagUseNodePriority),
@@ -42,7 +41,7 @@ class CudaGraph final : public Graph {
     gpu_.fault.rethrow();
     cudaStream_t own = stream_.enter();
     for (CudaStream* stream : gpu_.streams) make_wait(own, stream->enter(), ready_);
-    if (watchdog_ != nullptr) watchdog_->expect(collectives_);
+    for (const auto& [watchdog, collective] : collectives_) watchdog->expect(collective);
     check(cudaGraphLaunch(executable_.get(), own), "cudaGraphLaunch");
     if (!gpu_.replayed) gpu_.replayed = create_event();
     for (CudaStream* stream : gpu_.streams) make_wait(stream->enter(), own, gpu_.replayed);
@@ -50,8 +49,7 @@ class CudaGraph final : public Graph {
 
  private:
   Gpu& gpu_;
-  Watchdog* watchdog_;
-  std::vector<Collective> collectives_;
+  WatchedCollectives collectives_;
   Owned<cudaGraphExec_t, cudaGraphExecDestroy> executable_;
   OwnedEvent ready_ = create_event();
   CudaStream stream_{gpu_, StreamRole::kCompute};  // Last, so that its work ends first.
@@ -74,7 +72,7 @@ cudaError_t end_capture(Gpu& gpu, OwnedGraph& graph) noexcept {
 
 }  // namespace
 
-std::unique_ptr<Graph> capture_graph(Gpu& gpu, Watchdog* watchdog, CudaStream& origin,
+std::unique_ptr<Graph> capture_graph(Gpu& gpu, CudaStream& origin,
                                      const std::function<void()>& work) {
   if (gpu.capture != nullptr) fail("a capture cannot begin inside another");
   cudaStream_t handle = origin.enter();
@@ -91,7 +89,7 @@ std::unique_ptr<Graph> capture_graph(Gpu& gpu, Watchdog* watchdog, CudaStream& o
     throw;
   }
   check(end_capture(gpu, graph), "capturing a graph");
-  return std::make_unique<CudaGraph>(gpu, watchdog, graph, std::move(capture.collectives));
+  return std::make_unique<CudaGraph>(gpu, graph, std::move(capture.collectives));
 }
 
 }  // namespace flatshard::cuda

@@ -9,7 +9,7 @@
 namespace flatshard::cuda {
 
 // Backend::capture. `watchdog` is null where no collective involves another rank.
-std::unique_ptr<Graph> capture_graph(Gpu& gpu, Watchdog* watchdog, CudaStream& origin,
+std::unique_ptr<Graph> capture_graph(Gpu& gpu, CudaStream& origin,
                                      const std::function<void()>& work);
 
 }  // namespace flatshard::cuda

@@ -22,21 +22,22 @@ void check_start(ncclResult_t status) {
   fail("NCCL cannot start: {}. NCCL_DEBUG=WARN shows more", explain(status));
 }
 
-ncclUniqueId share_id(ProcessGroup& group) {
+ncclUniqueId share_id(ProcessGroup& group, const Team& team) {
   ncclUniqueId id{};
   agree(group, [&] {
-    if (group.rank() == 0) check_start(ncclGetUniqueId(&id));
+    if (team.index == 0) check_start(ncclGetUniqueId(&id));
   });
   std::vector<ncclUniqueId> ids(group.size());
   group.all_gather(std::as_bytes(std::span(&id, 1)), std::as_writable_bytes(std::span(ids)));
-  return ids.front();
+  return ids[team.ranks.front()];
 }
 
 // NCCL's start waits for ever for a rank on which it has failed. So it runs on a thread that can be
 // left behind, while the ranks compare notes.
-OwnedCommunicator connect(ProcessGroup& group, int device, std::chrono::duration<double> timeout) {
+OwnedCommunicator connect(ProcessGroup& group, const Team& team, int device,
+                          std::chrono::duration<double> timeout) {
   std::packaged_task<OwnedCommunicator()> start(
-      [id = share_id(group), device, rank = group.rank(), size = group.size()] {
+      [id = share_id(group, team), device, rank = team.index, size = team.size()] {
         check(cudaSetDevice(device), "cudaSetDevice");
         ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
         config.blocking = 1;
@@ -68,10 +69,11 @@ OwnedCommunicator connect(ProcessGroup& group, int device, std::chrono::duration
 
 }  // namespace
 
-NcclLink::NcclLink(ProcessGroup& group, Gpu& gpu, std::chrono::duration<double> timeout)
+NcclLink::NcclLink(ProcessGroup& group, const Team& team, Gpu& gpu,
+                   std::chrono::duration<double> timeout)
     : fault_(gpu.fault),
       rank_(group.rank()),
-      communicator_(connect(group, gpu.index, timeout).release()) {}
+      communicator_(connect(group, team, gpu.index, timeout).release()) {}
 
 std::string NcclLink::failure(Collective what, ncclResult_t status) const {
   return fmt::format("the {} of {} failed on rank {}: {}", what.kind, what.label, rank_,

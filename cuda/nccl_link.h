@@ -14,8 +14,9 @@ namespace flatshard::cuda {
 // NCCL must not be aborted while a thread is inside it, so every call holds a lock. Thread-safe.
 class NcclLink {
  public:
-  // Every rank calls it together. If any cannot connect in time, all throw a JobError.
-  NcclLink(ProcessGroup& group, Gpu& gpu, std::chrono::duration<double> timeout);
+  // Every rank of the group calls it together, each with its own team. If any cannot connect in
+  // time, all throw a JobError.
+  NcclLink(ProcessGroup& group, const Team& team, Gpu& gpu, std::chrono::duration<double> timeout);
   ~NcclLink() { abort(); }
 
   // Runs `calls`, which takes the communicator and returns NCCL's status. A failure is a fault.

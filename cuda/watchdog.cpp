@@ -38,14 +38,14 @@ Watchdog::~Watchdog() {
   thread_.join();
 }
 
-void Watchdog::expect(std::span<const Collective> collectives) {
+void Watchdog::expect(Collective collective) {
   if (Capture* capture = gpu_.capture) {
-    capture->collectives.insert(capture->collectives.end(), collectives.begin(), collectives.end());
+    capture->collectives.emplace_back(this, collective);
     return;
   }
   const std::scoped_lock lock(mutex_);
   if (unfinished_.empty()) last_progress_ = Clock::now();
-  unfinished_.insert(unfinished_.end(), collectives.begin(), collectives.end());
+  unfinished_.push_back(collective);
 }
 
 void Watchdog::count_on(cudaStream_t stream) {
@@ -79,7 +79,7 @@ void Watchdog::inspect() {
 // The abort has a thread of its own, since it waits for any thread inside NCCL and for graphs.
 void Watchdog::end_job(std::unique_lock<std::mutex>& lock) {
   // Now, because the program may first wait for the dead rank's opinion.
-  logger().error("{}", gpu_.fault.message());
+  if (gpu_.fault.is_news()) logger().error("{}", gpu_.fault.message());
   std::thread aborting([this] {
     link_.abort();
     const std::scoped_lock held(mutex_);

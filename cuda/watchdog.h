@@ -4,7 +4,6 @@
 #include <condition_variable>
 #include <deque>
 #include <mutex>
-#include <span>
 #include <thread>
 
 #include "cuda/gpu.h"
@@ -22,8 +21,8 @@ class Watchdog {
   Watchdog(Gpu& gpu, NcclLink& link, int rank, std::chrono::duration<double> timeout);
   ~Watchdog();
 
-  // Before collectives are queued.
-  void expect(std::span<const Collective> collectives);
+  // Before each collective is queued.
+  void expect(Collective collective);
   // After each, on its stream.
   void count_on(cudaStream_t stream);
 

@@ -38,9 +38,13 @@ void Saver::prepare(std::string job) {
 }
 
 void Saver::begin(const RunIdentity& run, const Position& position) {
-  manifest_ = Manifest{position, run, saved_tensors(runtime_), group_.size()};
-  const fs::path path = store_.draft_of(position.step, job_) / shard_file_name(group_.rank());
-  if (options_.overlap) {
+  const Mesh& mesh = runtime_.backend().mesh();
+  manifest_ = Manifest{position, run, saved_tensors(runtime_), mesh.shards.size()};
+  const fs::path path = store_.draft_of(position.step, job_) / shard_file_name(mesh.shards.index);
+  if (mesh.replicas.index > 0) {  // The first replica writes the same values.
+    checksum_ = std::async(std::launch::deferred, [] { return std::string(); });
+    checksum_.wait();
+  } else if (options_.overlap) {
     image_.copy_out(0, window_);
     checksum_ = std::async(std::launch::async, [this, path] { return write_file(path); });
   } else {
@@ -73,7 +77,10 @@ int64_t Saver::finish() {
   try {
     std::string checksum;
     agree(group_, [&] { checksum = checksum_.get(); });
-    const auto checksums = all_gather_text(group_, checksum);
+    const auto by_rank = all_gather_text(group_, checksum);
+    std::vector<std::string> checksums;
+    for (const int rank : runtime_.backend().mesh().shards.ranks)
+      checksums.push_back(by_rank[rank]);
     agree(group_, [&] {
       if (group_.rank() == 0) store_.commit(draft, manifest, checksums);
     });

@@ -28,7 +28,7 @@ ShardImage::ShardImage(Runtime& runtime, const AdamW& optimizer) : runtime_(runt
     const UnitLayout& layout = runtime.layout(unit);
     for (int i = 0; i < std::ssize(layout.spec.params); ++i) {
       const ParamSpec& param = layout.spec.params[i];
-      const ShardRange range = layout.shard_range(i, runtime.backend().group().rank());
+      const ShardRange range = layout.shard_range(i, runtime.backend().mesh().shards.index);
       const auto [m, v] = optimizer.moments(unit, range.buffer);
       const std::array<Tensor, kStateKinds> shards{runtime.shard(unit, range.buffer).master, m, v};
       for (size_t k = 0; k < shards.size() && shards[k] && range.count > 0; ++k) {

@@ -105,6 +105,7 @@ std::string train_command_for(const PlanOptions& o, const plan::Job& best) {
     settings.push_back({name, ValueKind::kSingle, std::to_string(value)});
   };
   set("zero", best.options.zero);
+  if (best.options.device.replicas > 1) set("replicas", best.options.device.replicas);
   set("micro-batch", BatchPlan(best.options, best.ranks).micro_batch);
   set("recompute", best.options.recompute.value_or(best.config.layers));
   return fmt::format("mpirun -np {} flatshard train{}{}{}", best.ranks, as_flags(settings),
@@ -122,12 +123,14 @@ void run_plan(const PlanOptions& o) {
     // With --reproducible the bits depend on the micro-batch.
     ranking = plan::search(job, hardware,
                            {.zero = !o.is_given("zero"),
+                            .replicas = !o.is_given("replicas"),
                             .micro_batch = !o.train.micro_batch && !o.train.device.reproducible,
                             .recompute = !o.is_given("recompute")});
   }
   Plan plan{hardware, ranking.empty() ? plan::predict(job, hardware) : ranking.front()};
   job = plan.chosen.job;
   plan.size = plan::size_of_model(job);
+  plan.network_bytes = network_bytes(plan.chosen, hardware);
   plan.tokens = o.tokens.value_or(static_cast<double>(o.train.steps) *
                                   static_cast<double>(o.train.global_batch * o.train.seq_len));
   plan.notes = notes_on(job, hardware);
@@ -173,8 +176,8 @@ It takes the options of `train`, and opens neither the data nor the weights. For
         "Give the days and GPU-hours for so many, such as 15T [those of --steps]",
         [&o](const std::string& typed) { o.tokens = parse_tokens(typed); });
   t.toggle("search", o.search,
-           "Rank the values of --zero, --micro-batch and --recompute that fit, keeping any that "
-           "you give, and print the best command");
+           "Rank the values of --zero, --replicas, --micro-batch and --recompute that fit, "
+           "keeping any that you give, and print the best command");
   // In a config file that `train` reads too, it is that command's switch.
   t.add("trace", ValueKind::kSingle, "FILE", "Write the predicted step as a timeline for Perfetto",
         [&o](const std::string& typed) {

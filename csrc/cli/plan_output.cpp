@@ -79,16 +79,17 @@ std::string memory_text(const Plan& plan, const Figures& figures) {
 
 std::string ranking_text(const Plan& plan) {
   if (plan.ranking.empty()) return "";
-  constexpr const char* kRow = "  {:>4}  {:>11}  {:>9}  {:>9}  {:>9}  {:>8}\n";
-  std::string text =
-      "\nsettings that fit, fastest first (predicted)\n" +
-      fmt::format(kRow, "zero", "micro-batch", "recompute", "memory", "step", "tokens/s");
+  constexpr const char* kRow = "  {:>4}  {:>8}  {:>11}  {:>9}  {:>9}  {:>9}  {:>8}\n";
+  std::string text = "\nsettings that fit, fastest first (predicted)\n" +
+                     fmt::format(kRow, "zero", "replicas", "micro-batch", "recompute", "memory",
+                                 "step", "tokens/s");
   for (size_t i = 0; i < std::min(kMostRanked, plan.ranking.size()); ++i) {
     const plan::Prediction& one = plan.ranking[i];
     const Figures figures(plan, one);
-    text += fmt::format(kRow, one.job.options.zero, figures.batches.micro_batch, figures.recompute,
-                        readable_bytes(figures.needed), readable_time(one.step.total),
-                        readable_count(figures.tokens_per_s));
+    text +=
+        fmt::format(kRow, one.job.options.zero, one.job.options.device.replicas,
+                    figures.batches.micro_batch, figures.recompute, readable_bytes(figures.needed),
+                    readable_time(one.step.total), readable_count(figures.tokens_per_s));
   }
   return fmt::format("{}\n{}\n", text, plan.command);
 }
@@ -97,11 +98,12 @@ std::string ranking_text(const Plan& plan) {
 std::string json_members(const Plan& plan, const plan::Prediction& one) {
   const Figures figures(plan, one);
   return fmt::format(
-      R"("zero": {}, "micro_batch": {}, "recompute": {}, "fits": {}, "peak_bytes": {}, )"
+      R"("zero": {}, "replicas": {}, "micro_batch": {}, "recompute": {}, "fits": {}, )"
+      R"("peak_bytes": {}, )"
       R"("allowance_bytes": {}, "total_bytes": {}, "step_ms": {}, "exposed_comm_ms": {}, )"
       R"("compute_ms": {}, "comm_ms": {}, "tokens_per_s": {}, "mfu": {}, "bound": "{}")",
-      one.job.options.zero, figures.batches.micro_batch, figures.recompute, one.fits,
-      one.footprint.use.peak_bytes, figures.allowance, figures.needed,
+      one.job.options.zero, one.job.options.device.replicas, figures.batches.micro_batch,
+      figures.recompute, one.fits, one.footprint.use.peak_bytes, figures.allowance, figures.needed,
       json_float(1e3 * one.step.total), json_float(1e3 * one.step.exposed),
       json_float(1e3 * (one.step.arithmetic + one.step.streaming)),
       json_float(1e3 * one.step.collectives), json_float(figures.tokens_per_s),
@@ -117,10 +119,10 @@ std::string plan_text(const Plan& plan) {
   const Figures figures(plan, plan.chosen);
   std::string text = fmt::format(
       "model   {}, {} parameters\n"
-      "ranks   {} x {}, {}, ZeRO-{}, {} of {} layers recomputed\n"
+      "ranks   {} x {}, {}, {}, {} of {} layers recomputed\n"
       "batch   {} x {} tokens a step, in {} pass(es) of {} a rank\n",
       shell_word(o.model), readable_count(static_cast<double>(plan.size.parameters)), job.ranks,
-      shell_word(plan.hardware.name), name_of(o.dtype), o.zero, figures.recompute,
+      shell_word(plan.hardware.name), name_of(o.dtype), describe_sharding(o), figures.recompute,
       job.config.layers, o.global_batch, o.seq_len, figures.batches.rounds,
       figures.batches.micro_batch);
   text += memory_text(plan, figures);
@@ -138,6 +140,10 @@ std::string plan_text(const Plan& plan) {
       figures.device_hours < 10 ? fmt::format("{:.2g}", figures.device_hours)
                                 : readable_count(figures.device_hours),
       plan.hardware.device == Device::kCpu ? "rank" : "GPU");
+  if (plan.network_bytes > 0) {
+    text += fmt::format("  network         {} a step between nodes, from all ranks\n",
+                        readable_bytes(std::llround(plan.network_bytes)));
+  }
   if (!plan.notes.empty()) text += '\n';
   for (const std::string& note : plan.notes) text += fmt::format("note: {}\n", note);
   return text + ranking_text(plan);
@@ -157,12 +163,12 @@ std::string plan_json(const Plan& plan) {
   std::string text = fmt::format(
       R"({{"model": {}, "parameters": {}, "hardware": {}, "ranks": {}, {}, "memory": {{{}}}, )"
       R"("host_bytes": {}, "memory_bytes": {}, "tokens": {}, "days": {}, "gpu_hours": {}, )"
-      R"("notes": [{}])",
+      R"("network_bytes": {:.0f}, "notes": [{}])",
       json_string(job.options.model), plan.size.parameters, json_string(plan.hardware.name),
       job.ranks, json_members(plan, plan.chosen), fmt::join(kinds, ", "),
       plan.chosen.footprint.use.bytes[static_cast<size_t>(MemoryKind::kHost)],
       plan.hardware.memory_of_rank(job.ranks), json_float(plan.tokens),
-      json_float(figures.seconds / 86400), json_float(figures.device_hours),
+      json_float(figures.seconds / 86400), json_float(figures.device_hours), plan.network_bytes,
       fmt::join(notes, ", "));
   if (!plan.suggestion.empty()) text += R"(, "suggestion": )" + json_string(plan.suggestion);
   if (!plan.ranking.empty()) {

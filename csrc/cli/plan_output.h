@@ -9,6 +9,7 @@ struct Plan {
   plan::Hardware hardware;
   plan::Prediction chosen;
   plan::ModelSize size = {};
+  double network_bytes = 0;
   double tokens = 0;            // Of the whole run.
   std::string suggestion = {};  // If it does not fit.
   std::vector<std::string> notes = {};

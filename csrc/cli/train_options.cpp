@@ -115,11 +115,14 @@ void add_train_options(OptionTable& t, TrainOptions& o) {
   t.group("Speed and memory");
   t.choice("dtype", o.dtype, {{"fp32", DType::kF32}, {"bf16", DType::kBF16}},
            "Of weights and activations; masters, gradients and AdamW stay fp32");
-  t.add("reduce-dtype", ValueKind::kSingle, "fp32", "Of gradients on the wire [fp32]",
-        [](const std::string& typed) {
-          if (typed != "fp32") fail("`{}` is not supported; gradients travel as fp32", typed);
-        });
-  t.number("zero", o.zero, "3 gathers a layer's weights for each pass; 2 keeps them all");
+  t.choice("reduce-dtype", o.reduce_dtype, {{"fp32", DType::kF32}, {"bf16", DType::kBF16}},
+           "Of gradients on the wire; they are added in fp32 either way");
+  t.number("zero", o.zero,
+           "3 gathers a layer's weights for each pass; 2 keeps them all; 1 also keeps whole "
+           "gradients, and reduces them once a step");
+  t.number("replicas", o.device.replicas,
+           "Copies of the model. Each is sharded over its share of the ranks, within a node where "
+           "it can be, and their gradients are summed once a step");
   t.add("recompute", ValueKind::kSingle, "N|all|auto",
         "Layers that save memory by running forward again in backward; auto takes the fewest that "
         "fit [0]",

@@ -1,4 +1,4 @@
 flatshard_folder(core
-  SOURCES agreement.cpp backend.cpp cuda_loader.cpp kernels.cpp log.cpp plugin.cpp
-          random.cpp readable.cpp tensor.cpp
+  SOURCES agreement.cpp backend.cpp collectives.cpp cuda_loader.cpp kernels.cpp log.cpp
+          mesh.cpp plugin.cpp random.cpp readable.cpp tensor.cpp
   USES ${CMAKE_DL_LIBS})

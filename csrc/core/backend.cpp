@@ -7,10 +7,36 @@
 namespace flatshard {
 
 std::string_view name_of(MemoryKind kind) {
-  constexpr std::array<std::string_view, kMemoryKinds> kNames{
-      "master weights", "compute shards", "gradients",   "optimizer", "whole weights",
-      "weight slots",   "gradient slots", "activations", "host"};
+  constexpr std::array<std::string_view, kMemoryKinds> kNames{"master weights",
+                                                              "compute shards",
+                                                              "gradients",
+                                                              "optimizer",
+                                                              "whole weights",
+                                                              "weight slots",
+                                                              "gradient slots",
+                                                              "whole gradients",
+                                                              "wire buffers",
+                                                              "activations",
+                                                              "host"};
   return kNames.at(static_cast<size_t>(kind));
+}
+
+const char* name_of(StreamRole role) {
+  constexpr std::array kNames{"compute", "gather", "reduce", "replicas"};
+  return kNames.at(static_cast<size_t>(role));
+}
+
+Backend::Backend(ProcessGroup& group, const std::optional<Mesh>& mesh)
+    : group_(group),
+      mesh_(mesh ? *mesh : Mesh::in_rank_order(std::vector<int>(group.size()), group.rank())) {
+  if (std::ssize(mesh_.nodes) != group.size() ||
+      mesh_.shards.ranks.at(mesh_.shards.index) != group.rank()) {
+    fail("the mesh was not made for rank {} of {}", group.rank(), group.size());
+  }
+}
+
+Communicator& Backend::replica_communicator() {
+  fail("the back end {} has no replicas", describe());
 }
 
 Buffer Backend::allocate(int64_t bytes, MemoryKind kind) {

@@ -58,6 +58,13 @@ void check(const op::Convert& op) {
   in.expect("out", op.out, op.x.rows, op.x.cols, op.out.dtype);
 }
 
+void check(const op::AddTerms& op) {
+  const Operands in{"AddTerms"};
+  in.real("out", op.out);
+  in.expect("out", op.out, 1, op.out.cols, op.out.dtype);
+  in.expect("terms", op.terms, op.terms.rows, op.out.cols, DType::kBF16);
+}
+
 void check(const op::Embedding& op) {
   const Operands in{"Embedding"};
   in.real("table", op.table);

@@ -53,17 +53,23 @@ int checked_threads(int threads) {
 class CpuBackend final : public Backend, Kernels {
  public:
   CpuBackend(ProcessGroup& group, const CpuOptions& options)
-      : Backend(group),
+      : Backend(group, options.mesh),
         threads_(checked_threads(options.threads)),
         timeout_(options.timeout),
         set_(choose_set(options)),
         simd_(*simd_kernels(set_)),
         native_bf16_(set_ == InstructionSet::kAvx512 && has_bf16_matmul()),
-        node_(Node::join(group, fault_, options.timeout)),
-        communicator_(group, node_.get(), fault_, simd_, options.compare_calls) {}
+        node_(Node::join(group, mesh().shards, fault_, options.timeout)),
+        communicator_(group, {mesh().shards, 0, node_.get()}, fault_, simd_,
+                      options.compare_calls) {
+    if (mesh().replicas.size() == 1) return;
+    // Replicas are meant to be on different nodes, so they always send messages.
+    replicas_.emplace(group, CpuCommunicator::Route{mesh().replicas, 1, nullptr}, fault_, simd_,
+                      options.compare_calls);
+  }
 
   std::string describe() const override {
-    const bool one_node = std::ssize(group().node_ranks()) == group().size();
+    const bool one_node = std::ssize(group().node_ranks()) == group().size() && !replicas_;
     const char* transport = group().size() == 1 ? ""
                             : !node_            ? ", messages"
                             : one_node          ? ", shared memory"
@@ -82,8 +88,7 @@ class CpuBackend final : public Backend, Kernels {
   }
 
   std::unique_ptr<Stream> make_stream(StreamRole role) override {
-    constexpr std::array kNames{"compute", "gather", "reduce"};
-    return std::make_unique<ThreadStream>(fault_, kNames.at(static_cast<size_t>(role)),
+    return std::make_unique<ThreadStream>(fault_, name_of(role),
                                           role == StreamRole::kCompute ? threads_ : 1);
   }
   std::unique_ptr<Event> make_event(std::string_view /*name*/) override {
@@ -91,6 +96,9 @@ class CpuBackend final : public Backend, Kernels {
   }
   Kernels& kernels() override { return *this; }
   Communicator& communicator() override { return communicator_; }
+  Communicator& replica_communicator() override {
+    return replicas_ ? *replicas_ : Backend::replica_communicator();
+  }
 
   static CpuBackend& from(Backend& backend) {
     auto* own = dynamic_cast<CpuBackend*>(&backend);
@@ -143,6 +151,7 @@ class CpuBackend final : public Backend, Kernels {
   Fault fault_;
   std::unique_ptr<Node> node_;
   CpuCommunicator communicator_;
+  std::optional<CpuCommunicator> replicas_;
 };
 
 }  // namespace

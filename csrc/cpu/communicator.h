@@ -17,38 +17,51 @@ namespace flatshard::cpu {
 
 class CpuCommunicator final : public Communicator {
  public:
-  // `node` may be null. It and the others outlive the communicator.
-  CpuCommunicator(ProcessGroup& group, Node* node, Fault& fault, const SimdKernels& simd,
+  struct Route {
+    const Team& team;
+    int channel;  // Of the group's messages.
+    Node* node;   // May be null.
+  };
+  // What the arguments refer to outlives the communicator.
+  CpuCommunicator(ProcessGroup& group, Route route, Fault& fault, const SimdKernels& simd,
                   bool compare_calls);
 
   void all_gather(Stream& stream, Tensor whole, Tensor shard, const char* label) override;
   void reduce_scatter(Stream& stream, Tensor shard, Tensor whole, bool accumulate,
                       const char* label) override;
   void all_reduce(Stream& stream, Tensor values, const char* label) override;
+  void exchange(Stream& stream, std::span<const Transfer> sends, std::span<const Transfer> receives,
+                const char* label) override;
 
  private:
   template <class Work>
   void submit_in_turn(Stream& stream, Work work);
-  void check_shard(Tensor whole, Tensor shard, const char* label) const;
+  Message message(int member, std::span<std::byte> bytes) const {
+    return {team_.ranks[member], bytes, channel_};
+  }
+  std::byte* operand_of(int member) const { return operands_[team_.ranks[member]]; }
+  std::vector<Message> messages(std::span<const Transfer> transfers) const;
   void enter(const char* kind, const char* label, Tensor whole);
   void gather_now(Tensor whole, Tensor shard, const char* kind, const char* label);
   void reduce_now(Tensor shard, Tensor whole, bool accumulate, const char* label);
 
   ProcessGroup& group_;
+  const Team& team_;
+  int channel_;
   Node* node_;
   Fault& fault_;
   const SimdKernels& simd_;
-  std::vector<int> near_;  // The other ranks that share memory with this one.
+  std::vector<int> near_;  // The other members that share memory with this one.
   std::vector<int> far_;
   uint64_t issued_ = 0;
   Counter completed_;
 
   // Used by one collective at a time.
-  std::vector<std::byte*> operands_;
+  std::vector<std::byte*> operands_;  // By rank in the job.
   std::vector<const float*> terms_;
   std::vector<Message> sends_;
   std::vector<Message> receives_;
-  std::vector<Call> calls_;  // By rank. Empty unless calls are compared by messages.
+  std::vector<Call> calls_;  // By member. Empty unless calls are compared by messages.
   std::vector<float> staging_;
   std::vector<double> private_values_;
   void* all_values_;  // Every rank's operand of an all-reduce.

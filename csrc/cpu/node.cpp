@@ -25,8 +25,8 @@ void announce(std::atomic<uint32_t>& counter, uint32_t value) {
 }  // namespace
 
 Call::Call(const char* kind, const char* label, Tensor whole) {
-  fmt::format_to_n(text.data(), text.size() - 1, "{} of {} bytes for {}", kind, whole.bytes(),
-                   label);
+  const std::string size = whole.size() > 0 ? fmt::format(" of {} bytes", whole.bytes()) : "";
+  fmt::format_to_n(text.data(), text.size() - 1, "{}{} for {}", kind, size, label);
 }
 
 void Call::expect_same(const Call& theirs, int rank) const {
@@ -46,7 +46,8 @@ struct Node::Board {
   Call call;
 };
 
-std::unique_ptr<Node> Node::join(ProcessGroup& group, const Fault& fault, Seconds timeout) {
+std::unique_ptr<Node> Node::join(ProcessGroup& group, const Team& team, const Fault& fault,
+                                 Seconds timeout) {
   if (group.size() == 1 || !group.allows_shared_memory()) return nullptr;
   std::unique_ptr<Node> node;
   try {
@@ -54,7 +55,8 @@ std::unique_ptr<Node> Node::join(ProcessGroup& group, const Fault& fault, Second
     const auto invitations = all_gather_text(group, node->invitation());
     agree(group, [&] {
       for (const int rank : group.node_ranks()) {
-        if (rank != group.rank()) node->connect(rank, invitations[rank]);
+        if (rank == group.rank() || std::ranges::count(team.ranks, rank) == 0) continue;
+        node->connect(rank, invitations[rank]);
       }
     });
   } catch (const JobError& error) {

@@ -13,7 +13,7 @@
 
 #include "cpu/memory.h"
 #include "cpu/stream.h"
-#include "flatshard/process_group.h"
+#include "flatshard/mesh.h"
 
 namespace flatshard::cpu {
 
@@ -31,9 +31,10 @@ class Node {
  public:
   using Seconds = std::chrono::duration<double>;
 
-  // Every rank of the group calls it. Null on every rank if any cannot reach its neighbours'
-  // memory, and on a rank that has no neighbour.
-  static std::unique_ptr<Node> join(ProcessGroup& group, const Fault& fault, Seconds timeout);
+  // Every rank of the group calls it, and meets those of its `team` that are on its host. Null on
+  // every rank if any cannot reach its neighbours' memory, and on a rank that has no neighbour.
+  static std::unique_ptr<Node> join(ProcessGroup& group, const Team& team, const Fault& fault,
+                                    Seconds timeout);
 
   Node(const Fault& fault, Seconds timeout);
   ~Node();

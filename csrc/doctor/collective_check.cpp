@@ -24,8 +24,8 @@ Values pattern(int rank, int64_t first, int64_t count) {
 
 class CollectiveChecker {
  public:
-  explicit CollectiveChecker(Backend& backend)
-      : backend_(backend), rank_(backend.group().rank()), ranks_(backend.group().size()) {}
+  CollectiveChecker(Backend& backend, Communicator& peers, const Team& team)
+      : backend_(backend), peers_(peers), rank_(team.index), ranks_(team.size()) {}
 
   void all_gather(DType dtype, int64_t count, bool in_place) {
     const auto stream = backend_.make_stream(StreamRole::kGather);
@@ -34,7 +34,7 @@ class CollectiveChecker {
     const Tensor shard = in_place ? whole.slice_cols(rank_ * count, count)
                                   : device.make(dtype, 1, count, MemoryKind::kComputeShards);
     device.write(shard, pattern(rank_, 0, count));
-    backend_.communicator().all_gather(*stream, whole, shard, "the doctor's check");
+    peers_.all_gather(*stream, whole, shard, "the doctor's check");
     Values expected;
     for (int rank = 0; rank < ranks_; ++rank) {
       std::ranges::copy(pattern(rank, 0, count), std::back_inserter(expected));
@@ -50,7 +50,7 @@ class CollectiveChecker {
     constexpr double kBefore = 1000;
     device.write(whole, pattern(rank_, 0, whole.size()));
     device.write(shard, Values(count, kBefore));
-    backend_.communicator().reduce_scatter(*stream, shard, whole, accumulate, "the doctor's check");
+    peers_.reduce_scatter(*stream, shard, whole, accumulate, "the doctor's check");
     expect(accumulate ? "accumulating reduce-scatter" : "reduce-scatter", whole, device.read(shard),
            sum_over_ranks(rank_ * count, count, accumulate ? kBefore : 0));
   }
@@ -60,8 +60,20 @@ class CollectiveChecker {
     Transfer device(backend_, *stream);
     const Tensor values = device.make(DType::kF64, 1, Communicator::kMaxAllReduce);
     device.write(values, pattern(rank_, 0, values.size()));
-    backend_.communicator().all_reduce(*stream, values, "the doctor's check");
+    peers_.all_reduce(*stream, values, "the doctor's check");
     expect("all-reduce", values, device.read(values), sum_over_ranks(0, values.size(), 0));
+  }
+
+  // With the next rank alone: connecting every pair would cost a large job much time and memory.
+  void exchange(int64_t count) {
+    const auto stream = backend_.make_stream(StreamRole::kReduce);
+    Transfer device(backend_, *stream);
+    const int previous = (rank_ + ranks_ - 1) % ranks_;
+    const flatshard::Transfer sent{device.make(DType::kBF16, 1, count), (rank_ + 1) % ranks_};
+    const flatshard::Transfer received{device.make(DType::kBF16, 1, count), previous};
+    device.write(sent.rows, pattern(rank_, 0, count));
+    peers_.exchange(*stream, {&sent, 1}, {&received, 1}, "the doctor's check");
+    expect("exchange", received.rows, device.read(received.rows), pattern(previous, 0, count));
   }
 
   Findings findings;
@@ -84,27 +96,40 @@ class CollectiveChecker {
   }
 
   Backend& backend_;
+  Communicator& peers_;
   int rank_;
   int ranks_;
 };
 
-}  // namespace
-
-Findings check_collectives(Backend& backend, Depth depth) {
+Findings check_team(Backend& backend, Communicator& peers, const Team& team, Depth depth) {
   std::vector<int64_t> counts{kSmallShard};
   if (depth == Depth::kThorough) {
-    counts.push_back((kLargeWhole / backend.group().size() / kSmallShard + 1) * kSmallShard);
+    counts.push_back((kLargeWhole / team.size() / kSmallShard + 1) * kSmallShard);
   }
-  CollectiveChecker checker(backend);
+  CollectiveChecker checker(backend, peers, team);
   for (const int64_t count : counts) {
     for (const bool variant : {false, true}) {
       checker.all_gather(DType::kF32, count, variant);
       checker.all_gather(DType::kBF16, count, variant);
       checker.reduce_scatter(count, variant);
     }
+    checker.exchange(count);
   }
   checker.all_reduce();
-  return pool(backend.group(), checker.findings);
+  return checker.findings;
+}
+
+}  // namespace
+
+Findings check_collectives(Backend& backend, Depth depth) {
+  const Mesh& mesh = backend.mesh();
+  Findings findings = check_team(backend, backend.communicator(), mesh.shards, depth);
+  if (mesh.replicas.size() > 1) {
+    for (auto& found : check_team(backend, backend.replica_communicator(), mesh.replicas, depth)) {
+      findings.push_back("between replicas, " + found);
+    }
+  }
+  return pool(backend.group(), findings);
 }
 
 }  // namespace flatshard::doctor

@@ -101,6 +101,13 @@ void exercise<op::Convert>(Bench& b) {
 }
 
 template <>
+void exercise<op::AddTerms>(Bench& b) {
+  const Tensor terms = b.random("terms", 3, b.extent.width, DType::kBF16);
+  b.launch(op::AddTerms{b.random("out", 1, terms.cols), terms});
+  b.launch(op::AddTerms{b.random("fp32 out", 1, terms.cols, kF32), terms, true});
+}
+
+template <>
 void exercise<op::Embedding>(Bench& b) {
   const Tensor table = b.random("table", std::min<int64_t>(b.extent.vocab, 300), b.extent.width);
   Values ids(b.extent.tokens());

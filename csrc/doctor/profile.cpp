@@ -78,7 +78,7 @@ class Profiler {
     return time(Operations(8 * kTinyCalls, nothing)).seconds / (8 * kTinyCalls);
   }
 
-  plan::Link link() {
+  plan::Link link(int on_node, bool direct) {
     Transfer device(backend_, *wire_);
     Communicator& peers = backend_.communicator();
     const int ranks = backend_.group().size();
@@ -97,8 +97,10 @@ class Profiler {
     const double latency = time(gather_little, kTinyCalls) / kTinyCalls;
     const double gathering = time(gather, 2) / 2;
     const double reducing = time(reduce, 2) / 2;
+    // Between nodes a rate is a node's. On the CPU each of its ranks sends to each far one.
+    const int shards_sent = direct && on_node < ranks ? on_node * (ranks - on_node) : ranks - 1;
     const auto rate = [&](double seconds) {
-      return static_cast<double>((ranks - 1) * count * size_of(DType::kF32)) /
+      return static_cast<double>(shards_sent * count * size_of(DType::kF32)) /
              std::max(seconds - latency, seconds / 2);
     };
 
@@ -211,8 +213,9 @@ class Profiler {
 plan::Hardware measure_profile(Backend& backend, const DeviceOptions& options) {
   ProcessGroup& group = backend.group();
   const bool cpu = options.kind == Device::kCpu;
-  const double on_node =
-      std::ranges::max(gather(group, static_cast<double>(group.node_ranks().size())));
+  const std::vector<int>& nodes = backend.mesh().nodes;
+  const double on_node = std::ranges::max(
+      gather(group, static_cast<double>(std::ranges::count(nodes, nodes[group.rank()]))));
   const auto room = static_cast<double>(plan::find_room(backend, int64_t{1} << 44).bytes);
   Profiler profiler(backend, cpu ? kCpuSizes : kGpuSizes);
   plan::Hardware hardware{.name = "",
@@ -225,7 +228,8 @@ plan::Hardware measure_profile(Backend& backend, const DeviceOptions& options) {
                           .fp32 = profiler.rates(DType::kF32),
                           .bf16 = profiler.rates(DType::kBF16)};
   if (group.size() > 1)
-    (group.size() > on_node ? hardware.network : hardware.node) = profiler.link();
+    (group.size() > on_node ? hardware.network : hardware.node) =
+        profiler.link(static_cast<int>(on_node), cpu);
   return hardware;
 }
 

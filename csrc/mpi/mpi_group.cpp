@@ -85,16 +85,17 @@ class MpiGroup final : public ProcessGroup {
   }
 
   void exchange(std::span<const Message> sends, std::span<const Message> receives) override {
-    requests_.clear();
-    peers_.clear();
-    post(receives, MPI_Irecv, "MPI_Irecv");
-    post(sends, MPI_Isend, "MPI_Isend");
-    if (complete(requests_, 1ms, timeout_)) return;
-    for (size_t i = 0; i < requests_.size(); ++i) {
+    thread_local Posted posted;  // Kept, so that a steady step allocates nothing.
+    posted.requests.clear();
+    posted.peers.clear();
+    post(posted, receives, MPI_Irecv, "MPI_Irecv");
+    post(posted, sends, MPI_Isend, "MPI_Isend");
+    if (complete(posted.requests, 1ms, timeout_)) return;
+    for (size_t i = 0; i < posted.requests.size(); ++i) {
       int done = 0;
-      check(MPI_Test(&requests_[i], &done, MPI_STATUS_IGNORE), "MPI_Test");
+      check(MPI_Test(&posted.requests[i], &done, MPI_STATUS_IGNORE), "MPI_Test");
       if (done == 0)
-        fail("a message to or from rank {} has not arrived after {} s", peers_[i],
+        fail("a message to or from rank {} has not arrived after {} s", posted.peers[i],
              timeout_.count());
     }
   }
@@ -111,14 +112,20 @@ class MpiGroup final : public ProcessGroup {
   }
 
  private:
+  struct Posted {
+    std::vector<MPI_Request> requests;
+    std::vector<int> peers;  // Of each request.
+  };
+
   template <class Call>
-  void post(std::span<const Message> messages, Call call, const char* name) {
-    for (const auto& [peer, bytes] : messages) {
+  void post(Posted& posted, std::span<const Message> messages, Call call, const char* name) {
+    for (const auto& [peer, bytes, channel] : messages) {
       for (size_t done = 0; done < bytes.size(); done += kMaxMessage) {
         const auto count = static_cast<int>(std::min(kMaxMessage, bytes.size() - done));
-        check(call(&bytes[done], count, MPI_BYTE, peer, 0, world_, &requests_.emplace_back()),
+        check(call(&bytes[done], count, MPI_BYTE, peer, channel, world_,
+                   &posted.requests.emplace_back()),
               name);
-        peers_.push_back(peer);
+        posted.peers.push_back(peer);
       }
     }
   }
@@ -128,8 +135,6 @@ class MpiGroup final : public ProcessGroup {
   int rank_ = 0;
   int size_ = 1;
   std::vector<int> node_ranks_;
-  std::vector<MPI_Request> requests_;
-  std::vector<int> peers_;  // Of each request.
   Seconds timeout_ = Seconds::max();
   Attendance attendance_;
   std::optional<Heartbeat> heartbeat_;

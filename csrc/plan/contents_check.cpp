@@ -48,22 +48,30 @@ class ContentsCheck {
   explicit ContentsCheck(const Record& record)
       : record_(record), writers_(record.allocations.size()) {
     for (const Entry& entry : record.entries) {
-      if (entry.work.action != Action::kAllGather) continue;
+      if (entry.work.action != Action::kAllGather || entry.work.traffic.channel != 0) continue;
       homes_.emplace(entry.label, entry.accesses[0].region.allocation);
     }
   }
 
   void visit(int64_t index) {
     const Entry& entry = record_.entries[index];
-    if (entry.work.action == Action::kReduceScatter) check_reduction(index);
+    if (entry.work.action == Action::kReduceScatter && entry.work.traffic.channel == 0) {
+      check_reduction(index, entry.label, entry.accesses[0].region);
+    }
+    const auto& hooks = record_.scopes[entry.scope];
+    const bool reduces = !hooks.empty() && hooks.back().activity == "reduce";
     for (const Access& access : entry.accesses) {
       if (!access.reads() || entry.is_collective()) continue;
       const MemoryKind kind = kind_of(access);
       // Outside the hooks, the optimizer reads a shard that lies inside its whole weights.
-      const bool kept = kind == MemoryKind::kWholeWeights && record_.ranks > 1 &&
-                        !record_.scopes[entry.scope].empty();
+      const bool kept = kind == MemoryKind::kWholeWeights && record_.ranks > 1 && !hooks.empty();
       if (kind == MemoryKind::kWeightSlots || kept) check_weights(index, access);
-      if (kind == MemoryKind::kGradientSlots) check_addend(index, access);
+      if (kind != MemoryKind::kGradientSlots && kind != MemoryKind::kWholeGradients) continue;
+      if (!reduces) {
+        check_addend(index, access);
+      } else if (entry.name == std::string_view("Convert")) {  // Later ones read what has arrived.
+        check_reduction(index, hooks.back().unit, access.region);
+      }
     }
     for (const Access& access : entry.accesses) {
       if (access.writes() && kind_of(access) != MemoryKind::kActivations) {
@@ -132,16 +140,14 @@ class ContentsCheck {
     refuse(index, fmt::format("adds to its unit's gradients as `{}`", access.operand), *wrong);
   }
 
-  void check_reduction(int64_t index) const {
-    const Entry& entry = record_.entries[index];
-    const auto unit = record_.gradients.find(entry.label);
+  void check_reduction(int64_t index, const std::string& name, const Region& read) const {
+    const auto unit = record_.gradients.find(name);
     if (unit == record_.gradients.end()) return;  // A caller's own collective.
-    const Region& whole = entry.accesses[0].region;
     for (const auto& [param, start, end] : unit->second) {
-      if (start < whole.start || end > whole.end()) continue;  // In another flat buffer.
-      const auto wrong = writers_[whole.allocation].find_unsound(
-          {whole.allocation, start, end - start},
-          [&](auto at) { return is_in_backward_of(at, entry.label); });
+      const int64_t first = std::max(start, read.start);
+      const int64_t bytes = std::min(end, read.end()) - first;  // None, in another flat buffer.
+      const auto wrong = writers_[read.allocation].find_unsound(
+          {read.allocation, first, bytes}, [&](auto at) { return is_in_backward_of(at, name); });
       if (wrong) refuse(index, "expects the gradient of " + param, *wrong);
     }
   }

@@ -37,6 +37,10 @@ Effects effects(const op::Convert& op) {
   return {"Convert", {out("out", op.out, op.accumulate), in("x", op.x)}};
 }
 
+Effects effects(const op::AddTerms& op) {
+  return {"AddTerms", {out("out", op.out, op.accumulate), in("terms", op.terms)}};
+}
+
 // These two may touch any row of the table, but move only one for each token.
 Effects effects(const op::Embedding& op) {
   return {"Embedding",

@@ -46,6 +46,10 @@ std::optional<Job> nearest_that_fits(Job job, Room room) {
   if (std::exchange(job.options.zero, 3) != 3) {
     if (auto found = attempt(job)) return found;
   }
+  for (int& replicas = job.options.device.replicas; replicas > 1;) {
+    if (job.ranks % --replicas != 0) continue;
+    if (auto found = attempt(job)) return found;
+  }
   job.options.micro_batch = micro_batch(job);
   for (int64_t micro = *job.options.micro_batch - 1; micro >= 1; --micro) {
     if (job.options.global_batch % micro != 0) continue;
@@ -136,6 +140,7 @@ std::string suggest_fit(const Job& job, Room room) {
   };
   mention("--dtype", name_of(was.dtype), name_of(now.dtype));
   mention("--zero", was.zero, now.zero);
+  mention("--replicas", was.device.replicas, now.device.replicas);
   // On other ranks the default would be another.
   const bool moves = found->ranks != job.ranks && !was.micro_batch && was.global_batch > 1;
   mention("--micro-batch", moves ? 0 : micro_batch(job), micro_batch(*found));

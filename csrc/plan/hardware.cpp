@@ -75,15 +75,15 @@ Hardware this_host() {
 
 }  // namespace
 
-const Link& Hardware::link(int ranks) const {
-  const bool across = ranks > ranks_per_node;
-  const Link& found = across ? network : node;
-  if (ranks > 1 && (found.gather_bytes_per_s == 0 || found.reduce_bytes_per_s == 0)) {
+const Link& Hardware::link(bool between_nodes) const {
+  const Link& found = between_nodes ? network : node;
+  if (found.gather_bytes_per_s == 0 || found.reduce_bytes_per_s == 0) {
     fail(
-        "--hardware {} has no [{}] figures, which {} ranks need at {} a node; add them, or run "
-        "`flatshard doctor --profile` on {}",
-        name, across ? "network" : "node", ranks, ranks_per_node,
-        across ? "more ranks or nodes" : "one node");
+        "--hardware {} has no [{}] figures, which this job needs at {} rank(s) a node; add them, "
+        "or "
+        "run `flatshard doctor --profile` on {}",
+        name, between_nodes ? "network" : "node", ranks_per_node,
+        between_nodes ? "more ranks or nodes" : "one node");
   }
   return found;
 }

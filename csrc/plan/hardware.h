@@ -18,7 +18,8 @@ struct Rates {
   double attention_flops = 0;  // Causal, forward and backward together.
 };
 
-// A collective on S bytes and N ranks takes S (N - 1) / (N rate), and N - 1 hops.
+// A collective takes a hop for each peer, and the time of its bytes at these rates. Within a node
+// they are one rank's, and between nodes those of all a node's ranks together.
 struct Link {
   double gather_bytes_per_s = 0;  // 0 if the link was not measured.
   double reduce_bytes_per_s = 0;
@@ -37,12 +38,12 @@ struct Hardware {
   double kernel_seconds = 0;  // Added to every kernel.
   Rates fp32 = {};
   Rates bf16 = {};
-  Link node = {};     // For a job within one node.
-  Link network = {};  // For any other.
+  Link node = {};
+  Link network = {};
 
   const Rates& rates(DType dtype) const { return dtype == DType::kBF16 ? bf16 : fp32; }
-  // Throws if a job of so many ranks needs a link that is not known.
-  const Link& link(int ranks) const;
+  // Throws if that link is not known.
+  const Link& link(bool between_nodes) const;
   int64_t memory_of_rank(int ranks) const;
 
   struct Field {

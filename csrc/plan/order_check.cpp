@@ -28,6 +28,10 @@ std::string describe(const Record& record, size_t index, const Access& access) {
                      access.operand);
 }
 
+bool take_turns(const Entry& a, const Entry& b) {
+  return a.is_collective() && b.is_collective() && a.work.traffic.channel == b.work.traffic.channel;
+}
+
 // Compares an access with those to the same allocation, and then joins them.
 void check_access(const Record& record, size_t index, const Access& access, const Clock& clock,
                   std::vector<Earlier>& history) {
@@ -38,7 +42,7 @@ void check_access(const Record& record, size_t index, const Access& access, cons
   };
   for (const Earlier& earlier : history) {
     if (is_finished(earlier) || !(access.writes() || earlier.access->writes())) continue;
-    if (entry.is_collective() && record.entries[earlier.index].is_collective()) continue;
+    if (take_turns(entry, record.entries[earlier.index])) continue;
     if (!overlap(region, earlier.access->region)) continue;
     throw ScheduleError(fmt::format(
         "on rank {}, no wait orders two uses of the same bytes of {}: {}, and {}", record.rank,
@@ -51,7 +55,7 @@ void check_access(const Record& record, size_t index, const Access& access, cons
     const bool covered = old == region || (region.rows == 1 && region.start <= old.start &&
                                            old.end() <= region.end());
     return covered && is_finished(earlier) && (access.writes() || !earlier.access->writes()) &&
-           (!entry.is_collective() || record.entries[earlier.index].is_collective());
+           (!entry.is_collective() || take_turns(entry, record.entries[earlier.index]));
   });
   history.push_back({index, &access});
 }
@@ -83,8 +87,11 @@ void check_same_collectives(const Record& first, const Record& second) {
   const auto call = [](const Record& record, size_t index) {
     if (index == record.entries.size()) return std::string("nothing more");
     const Entry& entry = record.entries[index];
-    return fmt::format("{} of {} ({} bytes of {})", entry.name, entry.label,
-                       entry.accesses.front().region.row_bytes, name_of(entry.work.dtype));
+    std::string what = fmt::format("{} of {}{}", entry.name, entry.label,
+                                   entry.work.traffic.channel == 0 ? "" : " over the replicas");
+    if (entry.work.action == Action::kExchange) return what;  // Each rank has its own sizes.
+    return fmt::format("{} ({} bytes of {})", what, entry.accesses.front().region.row_bytes,
+                       name_of(entry.work.dtype));
   };
   for (size_t a = 0, b = 0, count = 1;; ++a, ++b, ++count) {
     const std::string mine = call(first, a = next(first, a));

@@ -11,8 +11,9 @@ namespace {
 
 // The last step of a rehearsal that is long enough to reach a steady one.
 struct SteadyStep {
-  SteadyStep(const Job& job, const Hardware& hardware, int64_t rounds)
-      : run(rehearse(job, {.steps = job.options.cuda_graph ? 3 : 2, .most_rounds = rounds})),
+  SteadyStep(const Job& job, const Hardware& hardware, int64_t rounds, int rank = 0)
+      : run(rehearse(
+            job, {.rank = rank, .steps = job.options.cuda_graph ? 3 : 2, .most_rounds = rounds})),
         times(simulate(run.record, hardware)),
         first(run.step_ends.end()[-2]),
         last(run.step_ends.back()) {}
@@ -41,14 +42,16 @@ struct SteadyStep {
   size_t last;
 };
 
-StepTime time_step(const Job& job, const Hardware& hardware, int64_t rounds) {
-  const SteadyStep step(job, hardware, rounds);
+StepTime time_rounds(const Job& job, const Hardware& hardware, int rank, int64_t rounds) {
+  const SteadyStep step(job, hardware, rounds, rank);
   StepTime time{.total = step.span().end - step.span().start};
   step.for_each([&](const Entry& entry, Interval interval, double waited) {
-    double& share = entry.is_collective()                     ? time.collectives
-                    : entry.work.action == Action::kStreaming ? time.streaming
-                                                              : time.arithmetic;
-    share += seconds_for(entry.work, hardware, job.ranks);
+    // What another stream runs beside a collective is part of that.
+    double& share = entry.is_collective() || entry.stream != step.compute() ? time.collectives
+                    : entry.work.action == Action::kStreaming               ? time.streaming
+                                                                            : time.arithmetic;
+    share += seconds_for(entry.work, hardware, step.run.record.node_ranks);
+    time.network_bytes += network_bytes_of(entry.work, hardware.device);
     time.exposed += waited;
     if (entry.is_collective() && entry.stream == step.compute()) {
       time.exposed += interval.end - interval.start;
@@ -57,13 +60,13 @@ StepTime time_step(const Job& job, const Hardware& hardware, int64_t rounds) {
   return time;
 }
 
-StepTime time_step(const Job& job, const Hardware& hardware) {
-  StepTime time = time_step(job, hardware, kMostRecordedRounds);
+StepTime time_step(const Job& job, const Hardware& hardware, int rank = 0) {
+  StepTime time = time_rounds(job, hardware, rank, kMostRecordedRounds);
   const int64_t more = BatchPlan(job.options, job.ranks).rounds - kMostRecordedRounds;
   if (more <= 0) return time;
-  const StepTime shorter = time_step(job, hardware, kMostRecordedRounds - 1);
+  const StepTime shorter = time_rounds(job, hardware, rank, kMostRecordedRounds - 1);
   for (const auto field : {&StepTime::arithmetic, &StepTime::streaming, &StepTime::collectives,
-                           &StepTime::exposed, &StepTime::total}) {
+                           &StepTime::exposed, &StepTime::total, &StepTime::network_bytes}) {
     time.*field += static_cast<double>(more) * std::max(0.0, time.*field - shorter.*field);
   }
   return time;
@@ -83,6 +86,38 @@ std::vector<int64_t> micro_batches(const Job& job) {
   return found;
 }
 
+// One copy, and then copies on fewer and fewer whole nodes: a power of two of them.
+std::vector<int> replica_counts(const Job& job, const Hardware& hardware) {
+  std::vector<int> counts;
+  for (auto shards = static_cast<int64_t>(hardware.ranks_per_node); shards < job.ranks;
+       shards *= 2) {
+    if (job.ranks % shards == 0) counts.push_back(static_cast<int>(job.ranks / shards));
+  }
+  counts.push_back(1);
+  std::ranges::reverse(counts);
+  return counts;
+}
+
+// Adds the job's micro-batches that fit, and returns whether any did.
+bool rank_micro_batches(std::vector<Prediction>& ranking, Job job, const Hardware& hardware,
+                        Freedom freedom) {
+  const size_t before = ranking.size();
+  const auto sizes = freedom.micro_batch
+                         ? micro_batches(job)
+                         : std::vector{BatchPlan(job.options, job.ranks).micro_batch};
+  job.options.recompute_auto |= freedom.recompute;
+  for (const int64_t micro_batch : sizes) {
+    job.options.micro_batch = micro_batch;
+    // With one pass, whole gradients would only take memory.
+    if (freedom.zero && job.options.zero == 1 && BatchPlan(job.options, job.ranks).rounds == 1)
+      break;
+    Prediction prediction = predict(job, hardware);
+    if (!prediction.fits) break;  // Nor will a larger one.
+    ranking.push_back(std::move(prediction));
+  }
+  return ranking.size() > before;
+}
+
 }  // namespace
 
 Room room_on(const Hardware& hardware, int ranks) {
@@ -92,6 +127,7 @@ Room room_on(const Hardware& hardware, int ranks) {
 
 Prediction predict(Job job, const Hardware& hardware) {
   const Room room = room_on(hardware, job.ranks);
+  job.node_ranks = static_cast<int>(std::min<double>(job.ranks, hardware.ranks_per_node));
   if (std::exchange(job.options.recompute_auto, false)) {
     job.options.recompute.reset();
     job = with_fewest_recomputed(job, room).value_or(job);
@@ -100,22 +136,30 @@ Prediction predict(Job job, const Hardware& hardware) {
   return {job, footprint, footprint.total() <= room.bytes, time_step(job, hardware)};
 }
 
+double network_bytes(const Prediction& prediction, const Hardware& hardware) {
+  const Job& job = prediction.job;
+  double bytes = prediction.step.network_bytes;
+  if (job.ranks > 8 || job.ranks == job.node_ranks) return bytes * job.ranks;
+  for (int rank = 1; rank < job.ranks; ++rank)
+    bytes += time_step(job, hardware, rank).network_bytes;
+  return bytes;
+}
+
 std::vector<Prediction> search(const Job& job, const Hardware& hardware, Freedom freedom) {
   const TrainOptions& given = job.options;
-  const auto zeros =
-      freedom.zero && job.ranks > 1 ? std::vector<int64_t>{3, 2} : std::vector{given.zero};
-  const auto sizes = freedom.micro_batch ? micro_batches(job)
-                                         : std::vector{BatchPlan(given, job.ranks).micro_batch};
+  const bool reproducible = given.device.reproducible;
+  std::vector zeros{given.zero};
+  if (freedom.zero && job.ranks > 1) zeros = {3, 2};
+  if (zeros.size() > 1 && !reproducible) zeros.push_back(1);
+  const std::vector counts = freedom.replicas && !reproducible ? replica_counts(job, hardware)
+                                                               : std::vector{given.device.replicas};
   std::vector<Prediction> ranking;
+  Job candidate = job;
   for (const int64_t zero : zeros) {
-    for (const int64_t micro_batch : sizes) {
-      Job candidate = job;
+    for (const int replicas : counts) {
       candidate.options.zero = zero;
-      candidate.options.micro_batch = micro_batch;
-      candidate.options.recompute_auto |= freedom.recompute;
-      Prediction prediction = predict(candidate, hardware);
-      if (!prediction.fits) break;  // Nor will a larger one.
-      ranking.push_back(std::move(prediction));
+      candidate.options.device.replicas = replicas;
+      if (!rank_micro_batches(ranking, candidate, hardware, freedom)) break;  // Nor will more.
     }
   }
   std::ranges::stable_sort(ranking, {}, [](const Prediction& one) { return one.step.total; });

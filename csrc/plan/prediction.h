@@ -7,13 +7,14 @@
 
 namespace flatshard::plan {
 
-// Seconds in a step. The first three are each taken with the device to itself.
+// Seconds in one rank's step. The first three are each taken with the device to itself.
 struct StepTime {
   double arithmetic = 0;  // Products and attention.
   double streaming = 0;   // The other kernels.
   double collectives = 0;
   double exposed = 0;  // That the compute stream waits for collectives.
   double total = 0;
+  double network_bytes = 0;  // That it sends to other nodes.
 };
 
 struct Prediction {
@@ -28,9 +29,13 @@ Room room_on(const Hardware& hardware, int ranks);
 // Settles `--recompute auto`, as all layers if nothing fits.
 Prediction predict(Job job, const Hardware& hardware);
 
+// What all ranks send to other nodes in a step. On more than 8, they are taken to be like rank 0.
+double network_bytes(const Prediction& prediction, const Hardware& hardware);
+
 // The settings that a search may change.
 struct Freedom {
   bool zero = true;
+  bool replicas = true;
   bool micro_batch = true;
   bool recompute = true;
 };

@@ -42,9 +42,21 @@ enum class Action : uint8_t {
   kStreaming,  // Any other kernel, a copy or a fill: bound by memory.
   kAllGather,  // The whole operand is the first access of a collective, and the shard the second.
   kReduceScatter,
+  kExchange,
   kAllReduce,
   kRecord,
   kWait,
+};
+
+// Of a collective, as one rank sees it. Ranks are near each other if they share a node.
+struct Traffic {
+  int channel = 0;  // The collectives of one communicator have the same.
+  int near_peers = 0;
+  int far_peers = 0;
+  // If each rank sent straight to each other, in the busier direction.
+  double near_bytes = 0;
+  double far_bytes = 0;
+  double far_bytes_sent = 0;
 };
 
 struct Work {
@@ -52,6 +64,7 @@ struct Work {
   DType dtype = DType::kF32;
   double flops = 0;
   double bytes = 0;  // Moved to and from memory, or a collective's whole operand.
+  Traffic traffic = {};
 };
 
 inline constexpr int kHostStream = 0;
@@ -91,6 +104,7 @@ struct GradientRange {
 struct Record {
   int rank = 0;
   int ranks = 1;
+  int node_ranks = 1;  // On this rank's node.
   std::vector<Entry> entries = {};
   std::vector<Allocation> allocations = {};
   std::vector<std::string> streams = {"host"};

@@ -18,10 +18,6 @@ constexpr uintptr_t kFirstAddress = uintptr_t{1} << 60;
 constexpr uintptr_t kLastAddress = uintptr_t{1} << 62;
 constexpr int kJoinEvent = 0;
 
-Work collective(Action action, Tensor whole) {
-  return {action, whole.dtype, 0, static_cast<double>(whole.bytes())};
-}
-
 }  // namespace
 
 void ImaginedGroup::all_gather(std::span<const std::byte> mine, std::span<std::byte> all) {
@@ -122,14 +118,18 @@ class Recorder::NotedGraph final : public Graph {
   std::vector<Entry> entries_;
 };
 
-Recorder::Recorder(ProcessGroup& group)
-    : Backend(group),
+Recorder::Recorder(ProcessGroup& group, const std::optional<Mesh>& given)
+    : Backend(group, given),
       record_{.rank = group.rank(), .ranks = group.size(), .events = {"stream finished"}},
-      next_address_(kFirstAddress) {}
+      next_address_(kFirstAddress),
+      shards_(mesh(), mesh().shards, std::bind_front(&Recorder::note, this)),
+      replicas_(mesh(), mesh().replicas, std::bind_front(&Recorder::note, this)) {
+  record_.node_ranks =
+      static_cast<int>(std::ranges::count(mesh().nodes, mesh().nodes[group.rank()]));
+}
 
 std::unique_ptr<Stream> Recorder::make_stream(StreamRole role) {
-  constexpr std::array kNames{"compute", "gather", "reduce"};
-  record_.streams.emplace_back(kNames.at(static_cast<size_t>(role)));
+  record_.streams.emplace_back(name_of(role));
   return std::make_unique<NotedStream>(*this, static_cast<int>(record_.streams.size()) - 1);
 }
 
@@ -186,29 +186,6 @@ void Recorder::release(std::byte* data, int64_t bytes, MemoryKind kind) noexcept
 
 void Recorder::run(Stream& stream, const Operation& operation) {
   note(stream, effects_of(operation));
-}
-
-void Recorder::all_gather(Stream& stream, Tensor whole, Tensor shard, const char* label) {
-  note(stream,
-       {"all-gather",
-        {{"whole", Use::kWrite, whole}, {"shard", Use::kRead, shard}},
-        collective(Action::kAllGather, whole)},
-       label);
-}
-
-void Recorder::reduce_scatter(Stream& stream, Tensor shard, Tensor whole, bool accumulate,
-                              const char* label) {
-  note(stream,
-       {"reduce-scatter",
-        {{"whole", Use::kUpdate, whole}, {"shard", accumulate ? Use::kUpdate : Use::kWrite, shard}},
-        collective(Action::kReduceScatter, whole)},
-       label);
-}
-
-void Recorder::all_reduce(Stream& stream, Tensor values, const char* label) {
-  note(stream,
-       {"all-reduce", {{"values", Use::kUpdate, values}}, collective(Action::kAllReduce, values)},
-       label);
 }
 
 int Recorder::number_of(Stream& stream) { return dynamic_cast<NotedStream&>(stream).number; }

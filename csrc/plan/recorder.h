@@ -4,7 +4,7 @@
 #include <map>
 
 #include "flatshard/runtime.h"
-#include "plan/effects.h"
+#include "plan/noted_communicator.h"
 
 namespace flatshard::plan {
 
@@ -27,15 +27,18 @@ class ImaginedGroup final : public ProcessGroup {
 
 // Device memory is addresses with nothing behind them. Host memory is real, and stays zero unless
 // the host writes it. Work on memory outside a live allocation throws when it is queued.
-class Recorder final : public Backend, Kernels, Communicator {
+class Recorder final : public Backend, Kernels {
  public:
-  explicit Recorder(ProcessGroup& group);
+  explicit Recorder(ProcessGroup& group, const std::optional<Mesh>& given = {});
 
   std::string describe() const override { return "recording"; }
   std::unique_ptr<Stream> make_stream(StreamRole role) override;
   std::unique_ptr<Event> make_event(std::string_view name) override;
   Kernels& kernels() override { return *this; }
-  Communicator& communicator() override { return *this; }
+  Communicator& communicator() override { return shards_; }
+  Communicator& replica_communicator() override {
+    return mesh().replicas.size() > 1 ? replicas_ : Backend::replica_communicator();
+  }
   std::unique_ptr<Graph> capture(Stream& origin, const std::function<void()>& work) override;
 
   // Adds where each gradient lies, which the queued work alone does not tell from padding.
@@ -50,10 +53,6 @@ class Recorder final : public Backend, Kernels, Communicator {
   std::byte* obtain(int64_t bytes, MemoryKind kind) override;
   void release(std::byte* data, int64_t bytes, MemoryKind kind) noexcept override;
   void run(Stream& stream, const Operation& operation) override;
-  void all_gather(Stream& stream, Tensor whole, Tensor shard, const char* label) override;
-  void reduce_scatter(Stream& stream, Tensor shard, Tensor whole, bool accumulate,
-                      const char* label) override;
-  void all_reduce(Stream& stream, Tensor values, const char* label) override;
 
   static int number_of(Stream& stream);
   Region locate(const char* name, const char* operand, const void* data, Region shape) const;
@@ -65,6 +64,8 @@ class Recorder final : public Backend, Kernels, Communicator {
   Record record_;
   std::map<uintptr_t, int> live_;  // The allocations, by address.
   uintptr_t next_address_;
+  NotedCommunicator shards_;
+  NotedCommunicator replicas_;
 };
 
 }  // namespace flatshard::plan

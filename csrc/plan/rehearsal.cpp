@@ -26,6 +26,12 @@ class Silence {
   spdlog::level::level_enum level_ = logger().level();
 };
 
+Mesh imagined_mesh(int rank, CheckedRanks ranks) {
+  std::vector<int> nodes(ranks.size);
+  for (int i = 0; i < ranks.size && ranks.node_ranks > 0; ++i) nodes[i] = i / ranks.node_ranks;
+  return Mesh::by_node(std::move(nodes), rank, ranks.replicas);
+}
+
 void check_ranks(CheckedRanks ranks, const std::function<Record(int rank)>& record_rank) {
   if (ranks.size < 1 || ranks.sample < 0) {
     fail("cannot check a sample of {} among {} ranks", ranks.sample, ranks.size);
@@ -49,7 +55,8 @@ void check_ranks(CheckedRanks ranks, const std::function<Record(int rank)>& reco
 Rehearsal rehearse(const Job& job, const Script& script) {
   const Silence silence;
   ImaginedGroup group(script.rank, job.ranks);
-  Recorder recorder(group);
+  Recorder recorder(group, imagined_mesh(script.rank, {job.ranks, 0, job.node_ranks,
+                                                       job.options.device.replicas}));
   Rehearsal result;
   {
     Trainer trainer(recorder, job.options, job.config, job.extra_blocks);
@@ -78,14 +85,14 @@ Rehearsal rehearse(const Job& job, const Script& script) {
   return result;
 }
 
-Record record_program(int rank, int ranks, const RuntimeOptions& options,
+Record record_program(int rank, CheckedRanks ranks, const RuntimeOptions& options,
                       const std::function<void(Runtime&)>& program) {
   if (options.compute != nullptr) {
     fail("a recorded runtime cannot compute on another back end's stream; use move_compute_to");
   }
   const Silence silence;
-  ImaginedGroup group(rank, ranks);
-  Recorder recorder(group);
+  ImaginedGroup group(rank, ranks.size);
+  Recorder recorder(group, imagined_mesh(rank, ranks));
   {
     Runtime runtime(recorder, options);
     program(runtime);
@@ -105,16 +112,18 @@ void check_job(const Job& job, int sample) {
 
 void check_schedule(CheckedRanks ranks, const RuntimeOptions& options,
                     const std::function<void(Runtime&)>& program) {
-  plan::check_ranks(
-      ranks, [&](int rank) { return plan::record_program(rank, ranks.size, options, program); });
+  plan::check_ranks(ranks,
+                    [&](int rank) { return plan::record_program(rank, ranks, options, program); });
 }
 
 void check_schedule(CheckedRanks ranks, const TrainOptions& options,
                     const BlockFactory& extra_blocks) {
   check_recipe(options);
+  if (ranks.replicas != 1) fail("a trainer takes its replicas from `options.device`");
   if (options.recompute_auto) fail("a check has no memory to fit; give --recompute a number");
-  plan::check_job({options, resolve_model_for(options).config, ranks.size, extra_blocks},
-                  ranks.sample);
+  plan::check_job(
+      {options, resolve_model_for(options).config, ranks.size, extra_blocks, ranks.node_ranks},
+      ranks.sample);
 }
 
 }  // namespace flatshard

@@ -11,6 +11,7 @@ struct Job {
   ModelConfig config;
   int ranks = 1;
   BlockFactory extra_blocks = {};
+  int node_ranks = 0;  // On each node but perhaps the last. 0 for one node.
 };
 
 struct Script {
@@ -29,7 +30,7 @@ struct Rehearsal {
 
 Rehearsal rehearse(const Job& job, const Script& script);
 
-Record record_program(int rank, int ranks, const RuntimeOptions& options,
+Record record_program(int rank, CheckedRanks ranks, const RuntimeOptions& options,
                       const std::function<void(Runtime&)>& program);
 
 // The public check of a trainer, for a config that is at hand.

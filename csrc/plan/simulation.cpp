@@ -1,6 +1,7 @@
 #include "plan/simulation.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <deque>
 
@@ -14,36 +15,65 @@ struct Task {
   int64_t after;  // An entry on any stream that must have finished.
   double left;    // Seconds.
   bool is_collective;
+  const Link* link;  // Null unless it has peers.
   bool started = false;
 };
+
+const Link* link_of(const Work& work, const Hardware& hardware) {
+  const Traffic& traffic = work.traffic;
+  if (traffic.near_peers + traffic.far_peers == 0) return nullptr;
+  return &hardware.link(traffic.far_peers > 0);
+}
+
+// Where some peers are on other nodes, the network is taken to be the slower part.
+double seconds_on_wire(const Work& work, const Hardware& hardware, int node_ranks) {
+  const Traffic& traffic = work.traffic;
+  const Link& link = *link_of(work, hardware);
+  const int peers = traffic.near_peers + traffic.far_peers;
+  if (work.action == Action::kAllReduce) {  // A few values, up a tree and down again.
+    return 2 * std::ceil(std::log2(peers + 1)) * link.hop_seconds;
+  }
+  const double own_share = work.action == Action::kExchange
+                               ? traffic.far_bytes
+                               : network_bytes_of(work, hardware.device);
+  const double bytes = traffic.far_peers > 0 ? node_ranks * own_share : traffic.near_bytes;
+  const bool adds = work.action == Action::kReduceScatter;
+  return peers * link.hop_seconds +
+         bytes / (adds ? link.reduce_bytes_per_s : link.gather_bytes_per_s);
+}
 
 std::vector<std::deque<Task>> queue_tasks(const Record& record, const Hardware& hardware) {
   std::vector<std::deque<Task>> queues(record.streams.size());
   std::vector<int64_t> last_record(record.events.size(), kNone);
-  int64_t last_collective = kNone;
+  std::array last_collective{kNone, kNone};  // By channel.
   for (int64_t index = 0; index < std::ssize(record.entries); ++index) {
     const Entry& entry = record.entries[index];
     if (entry.stream == kHostStream) continue;
     if (entry.work.action == Action::kRecord) last_record[entry.event] = index;
-    const int64_t after = entry.is_collective() ? std::exchange(last_collective, index)
+    const int64_t after = entry.is_collective()
+                              ? std::exchange(last_collective.at(entry.work.traffic.channel), index)
                           : entry.work.action == Action::kWait ? last_record[entry.event]
                                                                : kNone;
     queues[entry.stream].push_back({static_cast<size_t>(index), after,
-                                    seconds_for(entry.work, hardware, record.ranks),
-                                    entry.is_collective()});
+                                    seconds_for(entry.work, hardware, record.node_ranks),
+                                    entry.is_collective(), link_of(entry.work, hardware)});
   }
   return queues;
 }
 
 }  // namespace
 
-double seconds_for(const Work& work, const Hardware& hardware, int ranks) {
+double network_bytes_of(const Work& work, Device device) {
+  const Traffic& traffic = work.traffic;
+  if (traffic.far_peers == 0) return 0;
+  if (device == Device::kCpu || work.action == Action::kExchange) return traffic.far_bytes_sent;
+  // NCCL's rings leave each node once, with every shard but one.
+  return (traffic.near_bytes + traffic.far_bytes) / (traffic.near_peers + 1);
+}
+
+double seconds_for(const Work& work, const Hardware& hardware, int node_ranks) {
   const Rates& rates = hardware.rates(work.dtype);
-  const Link& link = hardware.link(ranks);
   const double streaming = hardware.kernel_seconds + work.bytes / hardware.memory_bytes_per_s;
-  const auto ring = [&](double rate) {
-    return ranks == 1 ? streaming : (ranks - 1) * (work.bytes / ranks / rate + link.hop_seconds);
-  };
   switch (work.action) {
     case Action::kMatmul:
       return hardware.kernel_seconds + work.flops / rates.matmul_flops +
@@ -53,37 +83,39 @@ double seconds_for(const Work& work, const Hardware& hardware, int ranks) {
     case Action::kStreaming:
       return streaming;
     case Action::kAllGather:
-      return ring(link.gather_bytes_per_s);
     case Action::kReduceScatter:
-      return ring(link.reduce_bytes_per_s);
-    case Action::kAllReduce:  // A few values, up a tree and down again.
-      return 2 * std::ceil(std::log2(ranks)) * link.hop_seconds;
+    case Action::kExchange:
+    case Action::kAllReduce:
+      return link_of(work, hardware) == nullptr ? streaming
+                                                : seconds_on_wire(work, hardware, node_ranks);
     default:
       return 0;
   }
 }
 
-// Time moves from one task's end to the next, because a collective slows the kernel beside it.
+// Time moves from one task's end to the next, because a collective slows the work beside it.
 std::vector<Interval> simulate(const Record& record, const Hardware& hardware) {
   std::vector<std::deque<Task>> queues = queue_tasks(record, hardware);
   std::vector<Interval> times(record.entries.size());
   std::vector<bool> finished(record.entries.size());
-  const double slowed = 1 - hardware.link(record.ranks).interference;
   std::vector<std::deque<Task>*> running;
   for (double now = 0;;) {
     running.clear();
-    bool communicating = false;
+    double slowed = 1;
+    int on_network = 0;
     for (auto& queue : queues) {
       if (queue.empty()) continue;
       Task& task = queue.front();
       if (task.after != kNone && !finished[task.after]) continue;
       if (!std::exchange(task.started, true)) times[task.index].start = now;
-      communicating |= task.is_collective;
+      if (task.link != nullptr) slowed = std::min(slowed, 1 - task.link->interference);
+      if (task.link == &hardware.network) ++on_network;
       running.push_back(&queue);
     }
     if (running.empty()) return times;
     const auto speed = [&](const Task& task) {
-      return communicating && !task.is_collective ? slowed : 1;
+      if (task.link == &hardware.network) return 1.0 / on_network;
+      return task.is_collective ? 1 : slowed;
     };
     const auto to_finish = [&](const std::deque<Task>* queue) {
       const Task& task = queue->front();

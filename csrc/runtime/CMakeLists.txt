@@ -1,3 +1,3 @@
 flatshard_folder(runtime
-  SOURCES adamw.cpp gather.cpp layout.cpp reduce.cpp runtime.cpp slot_pools.cpp visit_order.cpp
-          weights.cpp)
+  SOURCES adamw.cpp gather.cpp gradient_wire.cpp layout.cpp reduce.cpp runtime.cpp slot_pools.cpp
+          visit_order.cpp weights.cpp)

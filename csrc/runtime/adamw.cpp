@@ -36,7 +36,7 @@ void AdamW::add_runs(UnitId unit, int buffer) {
   std::vector<Range> runs;
   const UnitLayout& layout = runtime_.layout(unit);
   for (int param = 0; param < std::ssize(layout.spec.params); ++param) {
-    const ShardRange range = layout.shard_range(param, runtime_.backend().group().rank());
+    const ShardRange range = layout.shard_range(param, runtime_.backend().mesh().shards.index);
     if (range.buffer != buffer || range.count == 0) continue;
     const bool decays = layout.spec.params[param].shape.size() >= 2;
     if (runs.empty() || runs.back().decays != decays ||
@@ -103,7 +103,7 @@ void AdamW::step() {
       runtime_.launch(op::Sum{sum_of_squares_, run.update.gradient, true, last_bad, run.position});
     }
   }
-  runtime_.all_reduce(sum_of_squares_, "the gradient norm");
+  runtime_.sum_over_shards(sum_of_squares_, "the gradient norm");
   runtime_.launch(
       op::AdamWPrepare{state_, sum_of_squares_, options_.beta1, options_.beta2, options_.clip});
   for (UnitId unit = 0; unit < runtime_.unit_count(); ++unit) {

@@ -41,7 +41,7 @@ int64_t ParamSpec::size() const {
   return product;
 }
 
-UnitLayout::UnitLayout(UnitSpec unit_spec, int ranks) : spec(std::move(unit_spec)) {
+UnitLayout::UnitLayout(UnitSpec unit_spec, int shards, int replicas) : spec(std::move(unit_spec)) {
   const ParamSpec* previous = nullptr;
   for (const ParamSpec& param : spec.params) {
     check_param(param, std::exchange(previous, &param));
@@ -59,8 +59,9 @@ UnitLayout::UnitLayout(UnitSpec unit_spec, int ranks) : spec(std::move(unit_spec
   }
   if (buffers.empty()) fail("unit {} has no parameters", spec.name);
   for (FlatBuffer& buffer : buffers) {
-    buffer.shard_size = std::max(kAlignment, round_up(ceil_div(buffer.size, ranks), kAlignment));
-    buffer.size = buffer.shard_size * ranks;
+    buffer.shard_size =
+        round_up(std::max<int64_t>(1, ceil_div(buffer.size, shards)), kAlignment * replicas);
+    buffer.size = buffer.shard_size * shards;
     buffer.weight_offset = weight_bytes;
     buffer.gradient_offset = gradient_bytes;
     weight_bytes += buffer.size * size_of(buffer.dtype);
@@ -68,10 +69,10 @@ UnitLayout::UnitLayout(UnitSpec unit_spec, int ranks) : spec(std::move(unit_spec
   }
 }
 
-ShardRange UnitLayout::shard_range(int param, int rank) const {
+ShardRange UnitLayout::shard_range(int param, int shard) const {
   const auto [buffer, offset] = placements.at(param);
   const int64_t shard_size = buffers[buffer].shard_size;
-  const int64_t start = rank * shard_size - offset;  // Of the shard, in the parameter's terms.
+  const int64_t start = shard * shard_size - offset;  // Of the shard, in the parameter's terms.
   const int64_t size = spec.params[param].size();
   const int64_t first = std::clamp<int64_t>(start, 0, size);
   const int64_t count = std::clamp<int64_t>(start + shard_size, 0, size) - first;

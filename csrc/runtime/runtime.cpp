@@ -15,13 +15,23 @@ Runtime::~Runtime() = default;
 
 UnitId Runtime::add_unit(UnitSpec spec) {
   State& s = *state_;
-  RuntimeUnit unit{unit_count(), UnitLayout(std::move(spec), s.backend.group().size())};
+  const Mesh& mesh = s.backend.mesh();
+  const DType on_wire = spec.reduce_dtype.value_or(s.options.reduce_dtype);
+  if (on_wire != DType::kF32 && on_wire != DType::kBF16) {
+    fail("the gradients of {} cannot travel as {}, only as fp32 or bf16", spec.name,
+         name_of(on_wire));
+  }
+  spec.reduce_dtype = on_wire;
+  RuntimeUnit unit{unit_count(),
+                   UnitLayout(std::move(spec), mesh.shards.size(), mesh.replicas.size())};
   const UnitLayout& layout = unit.layout;
   for (const ParamSpec& param : layout.spec.params) {
     if (!s.param_names.insert(param.name).second) fail("two parameters are named {}", param.name);
   }
   unit.updated = s.backend.make_event("shard updated");
-  unit.kept = layout.spec.keep_weights || s.backend.group().size() == 1;
+  if (s.replicated) unit.summed = s.backend.make_event("shard summed");
+  unit.kept = layout.spec.keep_weights || mesh.shards.size() == 1;
+  s.wire.add_unit(layout);
 
   // A shard lies inside the whole wherever the unit has a whole of its own.
   std::byte* weights = nullptr;
@@ -35,6 +45,8 @@ UnitId Runtime::add_unit(UnitSpec spec) {
   if (s.alone && layout.gradient_bytes > 0) {
     gradients =
         s.gradient_slots.add_private(layout.gradient_bytes, MemoryKind::kGradients).memory.get();
+  } else if (s.options.keep_gradients && layout.gradient_bytes > 0) {
+    s.gradient_slots.add_private(layout.gradient_bytes, MemoryKind::kWholeGradients);
   } else {
     s.gradient_slots.add_pooled(layout.gradient_bytes);
   }
@@ -42,7 +54,7 @@ UnitId Runtime::add_unit(UnitSpec spec) {
     const auto place = [&](std::byte* whole, int64_t offset, DType dtype, MemoryKind kind) {
       if (whole == nullptr) return s.store.make(kind, dtype, 1, buffer.shard_size);
       return Tensor::vector(whole + offset, dtype, buffer.size)
-          .slice_cols(s.backend.group().rank() * buffer.shard_size, buffer.shard_size);
+          .slice_cols(mesh.shards.index * buffer.shard_size, buffer.shard_size);
     };
     Shard& shard = unit.shards.emplace_back();
     if (buffer.dtype != DType::kF32) {
@@ -63,6 +75,7 @@ UnitId Runtime::add_unit(UnitSpec spec) {
 void Runtime::reserve_slots() {
   state_->weight_slots.reserve();
   state_->gradient_slots.reserve();
+  state_->wire.reserve();
 }
 
 int Runtime::unit_count() const { return static_cast<int>(state_->units.size()); }
@@ -135,7 +148,7 @@ void Runtime::after_backward(UnitId id) {
   s.prefetch();  // First, because collectives run in order and compute needs weights sooner.
   if (!unit.open_backwards.empty()) return;
   unit.gradients = nullptr;
-  if (unit.awaited_backwards == 0) s.reduce_unless_deferred(unit);
+  if (unit.awaited_backwards == 0) s.finish_gradients(unit, s.in_last_pass);
 }
 
 void Runtime::begin_update() {
@@ -144,15 +157,18 @@ void Runtime::begin_update() {
     if (!unit.open_backwards.empty())
       fail("an update began inside the backward of {}", unit.name());
     unit.awaited_backwards = 0;
-    s.reduce_unless_deferred(unit);
+    s.finish_gradients(unit, true);
   }
+  s.in_last_pass = false;
   s.order.start_step();
   if (s.alone) return;
   s.all_gathered->record(*s.gathers);
   s.all_reduced->record(*s.reductions);
+  if (s.replicated) s.all_summed->record(*s.replica_sums);
   s.exposed([&] {
     s.all_gathered->block(*s.compute);
     s.all_reduced->block(*s.compute);
+    if (s.replicated) s.all_summed->block(*s.compute);
   });
 }
 
@@ -175,17 +191,22 @@ void Runtime::clear_gradients() {
 
 void Runtime::all_reduce(Tensor values, const char* label) {
   State& s = *state_;
+  sum_over_shards(values, label);
+  if (!s.replicated) return;
+  s.exposed([&] { s.backend.replica_communicator().all_reduce(*s.compute, values, label); });
+}
+
+void Runtime::sum_over_shards(Tensor values, const char* label) {
+  State& s = *state_;
   if (!s.alone) s.exposed([&] { s.backend.communicator().all_reduce(*s.compute, values, label); });
 }
 
 void Runtime::synchronize() {
-  state_->compute->synchronize();
-  state_->gathers->synchronize();
-  state_->reductions->synchronize();
+  for (Stream* stream : state_->streams()) stream->synchronize();
 }
 
 void Runtime::drain() noexcept {
-  for (Stream* stream : {state_->compute, state_->gathers.get(), state_->reductions.get()}) {
+  for (Stream* stream : state_->streams()) {
     try {
       stream->synchronize();
     } catch (const std::exception&) {

@@ -1,4 +1,4 @@
-// What the runtime keeps, and every wait between its three streams.
+// What the runtime keeps, and every wait between its streams.
 //
 // Note [Waits]. Events alone order the streams. Each wait protects one kind of memory:
 //
@@ -9,8 +9,11 @@
 //   reduce    "gradients written"       a reduction reads gradients that are not there yet
 //   compute   "gradient slot reduced"   backward overwrites gradients that are still being sent
 //   compute   "all reduced"             the optimizer reads an unfinished sum
-//   compute   "all gathered"            the optimizer changes a shard that a wrong guess is sending
-//   compute   "compute moved"           the caller's new stream overtakes its old one
+//   replicas  "shard reduced"           the replicas sum a shard that is not finished
+//   reduce    "shard summed"            a late backward adds to a shard that the replicas are
+//   summing compute   "all summed"              the optimizer reads one replica's gradients compute
+//   "all gathered"            the optimizer changes a shard that a wrong guess is sending compute
+//   "compute moved"           the caller's new stream overtakes its old one
 #pragma once
 
 #include <deque>
@@ -18,6 +21,7 @@
 
 #include "core/fail.h"
 #include "flatshard/runtime.h"
+#include "runtime/gradient_wire.h"
 #include "runtime/slot_pools.h"
 #include "runtime/visit_order.h"
 
@@ -30,6 +34,7 @@ struct RuntimeUnit {
   UnitLayout layout;
   std::vector<Shard> shards = {};
   std::unique_ptr<Event> updated = {};
+  std::unique_ptr<Event> summed = {};
   bool kept = false;
 
   // What its ParamViews point at. Null while they may not be used.
@@ -41,6 +46,7 @@ struct RuntimeUnit {
   int awaited_backwards = 0;
   std::byte* unreduced = nullptr;  // Where backward has written gradients that are not yet reduced.
   bool has_gradient = false;
+  bool awaits_replicas = false;  // Its gradient shards hold only this replica's part of the sum.
 
   const char* name() const { return layout.spec.name.c_str(); }
 };
@@ -68,8 +74,16 @@ struct Runtime::State {
   // Gradients
   void take_gradient_slot(Unit& unit);
   void reduce(Unit& unit, bool accumulate);
-  void reduce_unless_deferred(Unit& unit);
+  void finish_gradients(Unit& unit, bool last);
+  void sum_replicas(Unit& unit);
+  void release_gradient_slot(Unit& unit);
   Unit& unit_with_deferred_gradients(UnitId id);
+
+  std::vector<Stream*> streams() const {
+    std::vector<Stream*> all{compute, gathers.get(), reductions.get()};
+    if (replica_sums) all.push_back(replica_sums.get());
+    return all;
+  }
 
   // Brackets the compute stream's wait for a collective with the clock.
   template <class Wait>
@@ -89,6 +103,8 @@ struct Runtime::State {
   Backend& backend;
   RuntimeOptions options;
   bool alone;  // One rank's shard is the whole, so it is used in place and nothing is sent.
+  bool replicated = backend.mesh().replicas.size() > 1;
+  bool in_last_pass = false;
   uint64_t draws = 0;
 
   TensorStore store{backend};
@@ -98,9 +114,12 @@ struct Runtime::State {
   SlotPools weight_slots{backend, MemoryKind::kWeightSlots, {"weights gathered", "weights used"}};
   SlotPools gradient_slots{
       backend, MemoryKind::kGradientSlots, {"gradients written", "gradient slot reduced"}};
+  GradientWire wire{backend, options.reproducible};
   VisitOrder order;
   std::unique_ptr<Event> all_gathered = backend.make_event("all gathered");
   std::unique_ptr<Event> all_reduced = backend.make_event("all reduced");
+  std::unique_ptr<Event> shard_reduced = backend.make_event("shard reduced");
+  std::unique_ptr<Event> all_summed = backend.make_event("all summed");
   std::unique_ptr<Event> compute_moved = backend.make_event("compute moved");
 
   // Last, so that their work ends before the memory goes.
@@ -109,6 +128,8 @@ struct Runtime::State {
   Stream* compute = own_compute ? own_compute.get() : options.compute;
   std::unique_ptr<Stream> gathers = backend.make_stream(StreamRole::kGather);
   std::unique_ptr<Stream> reductions = backend.make_stream(StreamRole::kReduce);
+  std::unique_ptr<Stream> replica_sums =
+      replicated ? backend.make_stream(StreamRole::kReplicas) : nullptr;
 };
 
 }  // namespace flatshard

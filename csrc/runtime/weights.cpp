@@ -10,11 +10,11 @@ namespace {
 
 constexpr int64_t kPieceSize = int64_t{1} << 20;
 
-// Calls visit(first, master) for the pieces of a parameter that `rank` holds. `master` is where
+// Calls visit(first, master) for the pieces of a parameter in that shard. `master` is where
 // such a piece lies in this rank's shard.
 template <class Visit>
-void for_each_piece(const Runtime& runtime, UnitId unit, int param, int rank, Visit visit) {
-  const ShardRange range = runtime.layout(unit).shard_range(param, rank);
+void for_each_piece(const Runtime& runtime, UnitId unit, int param, int shard, Visit visit) {
+  const ShardRange range = runtime.layout(unit).shard_range(param, shard);
   for (int64_t done = 0; done < range.count; done += kPieceSize) {
     const int64_t count = std::min(kPieceSize, range.count - done);
     visit(range.first + done,
@@ -30,12 +30,12 @@ std::span<float> floats(const Buffer& buffer, int64_t count) {
 
 void write_weights(Runtime& runtime, const PieceVisitor& source) {
   const Buffer staging = runtime.backend().allocate(kPieceSize * 4, MemoryKind::kHost);
-  const int rank = runtime.backend().group().rank();
+  const int own = runtime.backend().mesh().shards.index;
   runtime.begin_update();
   for (UnitId unit = 0; unit < runtime.unit_count(); ++unit) {
     const UnitLayout& layout = runtime.layout(unit);
     for (int param = 0; param < std::ssize(layout.spec.params); ++param) {
-      for_each_piece(runtime, unit, param, rank, [&](int64_t first, Tensor master) {
+      for_each_piece(runtime, unit, param, own, [&](int64_t first, Tensor master) {
         source(layout.spec.params[param], first, floats(staging, master.size()));
         runtime.compute().copy(master.data, staging.get(), master.bytes());
         runtime.compute().synchronize();
@@ -59,6 +59,7 @@ void initialize_weights(Runtime& runtime, uint64_t seed) {
 void collect_weights(Runtime& runtime, const PieceVisitor& sink) {
   const Buffer staging = runtime.backend().allocate(kPieceSize * 4, MemoryKind::kHost);
   ProcessGroup& group = runtime.backend().group();
+  const Mesh& mesh = runtime.backend().mesh();
   runtime.synchronize();  // The group's messages are now free for the host to use.
 
   // After an error rank 0 still takes every piece, or the senders would wait for ever.
@@ -81,9 +82,10 @@ void collect_weights(Runtime& runtime, const PieceVisitor& sink) {
   for (UnitId unit = 0; unit < runtime.unit_count(); ++unit) {
     const auto& params = runtime.layout(unit).spec.params;
     for (int param = 0; param < std::ssize(params); ++param) {
-      for (int owner = 0; owner < group.size(); ++owner) {
+      for (int shard = 0; shard < mesh.shards.size() && mesh.replicas.index == 0; ++shard) {
+        const int owner = mesh.shards.ranks[shard];
         if (group.rank() != 0 && group.rank() != owner) continue;
-        for_each_piece(runtime, unit, param, owner, [&](int64_t first, Tensor master) {
+        for_each_piece(runtime, unit, param, shard, [&](int64_t first, Tensor master) {
           move_piece(params[param], owner, first, master);
         });
       }

@@ -1,7 +1,7 @@
 #include "train/collect_timeline.h"
 
 #include <algorithm>
-#include <limits>
+#include <map>
 #include <numeric>
 
 #include "core/fail.h"
@@ -44,7 +44,7 @@ std::vector<int> choose_ranks(ProcessGroup& group, const Stretches& stretches, c
 double clock_offset(const Stretches& stretches, const Stamps& stamps, const Stamps& of_rank_0) {
   std::vector<double> offsets;
   for (const Tracer::Stretch& s : stretches) {
-    if (s.is_collective) offsets.push_back(stamps[s.end] - of_rank_0[s.end]);
+    if (s.communicator != nullptr) offsets.push_back(stamps[s.end] - of_rank_0[s.end]);
   }
   std::ranges::sort(offsets);
   return offsets.empty() ? 0 : offsets[offsets.size() / 2];
@@ -52,23 +52,22 @@ double clock_offset(const Stretches& stretches, const Stamps& stamps, const Stam
 
 void add_spans(Timeline& timeline, int rank, const Stretches& stretches, const Stamps& stamps,
                double origin) {
-  constexpr std::array kStreams{"compute", "gather", "reduce"};
-  std::array<std::vector<Span>, kStreams.size()> by_stream;
-  double link_free = std::numeric_limits<double>::lowest();
+  std::map<StreamRole, std::vector<Span>> by_stream;
+  std::map<const Communicator*, double> free_at;
   for (const Tracer::Stretch& s : stretches) {
     double start = stamps[s.begin] - origin;
     const double end = std::max(start, stamps[s.end] - origin);
     // Collectives run in turn, and the time in the queue is no part of one, unless it stalls
     // compute.
-    if (s.is_collective && s.stream != StreamRole::kCompute) {
-      start = std::clamp(link_free, start, end);
+    if (s.communicator != nullptr) {
+      double& free = free_at.try_emplace(s.communicator, start).first->second;
+      if (s.stream != StreamRole::kCompute) start = std::clamp(free, start, end);
+      free = end;
     }
-    if (s.is_collective) link_free = end;
-    const auto stream = static_cast<size_t>(s.stream);
     const std::string name = s.subject.empty() ? s.category : s.category + " " + s.subject;
-    by_stream[stream].push_back({rank, kStreams[stream], name, s.category, start, end - start});
+    by_stream[s.stream].push_back({rank, name_of(s.stream), name, s.category, start, end - start});
   }
-  for (std::vector<Span>& spans : by_stream) {
+  for (auto& [stream, spans] : by_stream) {
     std::ranges::reverse(spans);  // Of two that start together, the outer one ended later.
     std::ranges::stable_sort(spans, {}, &Span::start_ms);
     timeline.spans.insert(timeline.spans.end(), spans.begin(), spans.end());

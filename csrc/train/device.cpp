@@ -17,7 +17,14 @@ Device choose_device(ProcessGroup& group, Device wanted) {
 
 std::unique_ptr<Backend> open_device(ProcessGroup& group, const DeviceOptions& options) {
   const bool cuda = choose_device(group, options.kind) == Device::kCuda;
+  const std::vector<int> nodes = nodes_of(group);
+  const auto asked = all_gather_text(group, std::to_string(options.replicas));
+  std::optional<Mesh> mesh;
   agree(group, [&] {
+    if (asked[group.rank()] != asked[0]) {
+      fail("--replicas is {} here, but {} on rank 0", options.replicas, asked[0]);
+    }
+    mesh = Mesh::by_node(nodes, group.rank(), options.replicas);
     if (options.threads < 1 || options.threads > 4096) {
       fail("--threads is {}, but must be from 1 to 4096", options.threads);
     }
@@ -30,12 +37,13 @@ std::unique_ptr<Backend> open_device(ProcessGroup& group, const DeviceOptions& o
   const std::chrono::duration<double> timeout(options.timeout);
   group.watch(timeout);
   if (!cuda)
-    return make_cpu_backend(group,
-                            {.threads = static_cast<int>(options.threads), .timeout = timeout});
+    return make_cpu_backend(
+        group, {.threads = static_cast<int>(options.threads), .timeout = timeout, .mesh = mesh});
   try {
     return make_cuda_backend(group, {.timeout = timeout,
                                      .register_buffers = options.register_buffers,
-                                     .reproducible = options.reproducible});
+                                     .reproducible = options.reproducible,
+                                     .mesh = mesh});
   } catch (const JobError& error) {
     if (options.kind == Device::kCuda) throw;
     throw JobError(

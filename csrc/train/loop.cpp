@@ -65,9 +65,9 @@ void Loop::begin_records() {
     if (log == nullptr) return;
     const Backend& backend = parts_.trainer.runtime().backend();
     log->describe_job(
-        fmt::format("{}, {}, ZeRO-{}, {} x {} tokens a step, {} rank(s) on {}",
-                    parts_.inputs.model.name, name_of(options_.dtype), options_.zero,
-                    options_.global_batch, options_.seq_len, group_.size(), backend.describe()),
+        fmt::format("{}, {}, {}, {} x {} tokens a step, {} rank(s) on {}", parts_.inputs.model.name,
+                    name_of(options_.dtype), describe_sharding(options_), options_.global_batch,
+                    options_.seq_len, group_.size(), backend.describe()),
         backend.memory_use());
     if (options_.tensorboard) log->mirror_for_tensorboard(options_.out / "tensorboard");
   });

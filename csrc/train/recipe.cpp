@@ -60,6 +60,17 @@ void check_optimizer(const TrainOptions& o) {
   }
 }
 
+void check_sharding(const TrainOptions& o) {
+  if (o.zero < 1 || o.zero > 3) fail("--zero is {}, but must be 1, 2 or 3", o.zero);
+  check_count("--replicas", o.device.replicas, 1);
+  if (!o.device.reproducible) return;
+  constexpr const char* kWhy = "adds gradients in an order that depends on the number of ranks";
+  if (o.zero == 1) fail("--zero 1 {}; use --zero 2 or 3, or drop --reproducible", kWhy);
+  if (o.device.replicas > 1) {
+    fail("--replicas {} {}; use --replicas 1, or drop --reproducible", o.device.replicas, kWhy);
+  }
+}
+
 // The divisor that takes the least time, counting the ranks that would idle, and then the largest.
 int64_t choose_micro_batch(const TrainOptions& o, int64_t ranks) {
   if (o.device.reproducible) return 1;  // The bits depend on it, so it must not follow the ranks.
@@ -93,11 +104,17 @@ void check_recipe(const TrainOptions& o) {
   }
   if (o.eval_every > 0 && o.eval_data.empty())
     fail("--eval-every {} needs --eval-data", o.eval_every);
-  if (o.zero != 2 && o.zero != 3) fail("--zero is {}, but must be 2 or 3", o.zero);
+  check_sharding(o);
   check_count("--recompute", o.recompute.value_or(0), 0);
   if (o.cuda_graph && o.trace) fail("--trace cannot see into a graph; drop it or --cuda-graph");
   if (o.cuda_graph && o.stress)
     fail("--stress cannot vary a captured graph; drop it or --cuda-graph");
+}
+
+std::string describe_sharding(const TrainOptions& o) {
+  return fmt::format("ZeRO-{}{}{}", o.zero,
+                     o.device.replicas > 1 ? fmt::format(", {} replicas", o.device.replicas) : "",
+                     o.reduce_dtype == DType::kBF16 ? ", bf16 on the wire" : "");
 }
 
 BatchPlan::BatchPlan(const TrainOptions& options, int rank_count)

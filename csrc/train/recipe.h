@@ -10,6 +10,9 @@ void check_options(const TrainOptions& options);
 // The same, without asking for the data and the folder, which a plan does not need.
 void check_recipe(const TrainOptions& options);
 
+// Such as "ZeRO-3, 2 replicas, bf16 on the wire".
+std::string describe_sharding(const TrainOptions& options);
+
 // How the sequences of a step are dealt out. Micro-batch j runs on rank j mod N, in round j / N.
 // In the last round some ranks have none: they run an empty one, which adds nothing.
 struct BatchPlan {

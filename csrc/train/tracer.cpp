@@ -48,13 +48,13 @@ class Tracer::TracedStream final : public Stream {
 };
 
 template <class Work>
-void Tracer::bracket(Stream& stream, const char* category, const char* subject, bool is_collective,
-                     Work work) {
+void Tracer::bracket(Stream& stream, const char* category, const char* subject,
+                     const Communicator* communicator, Work work) {
   TracedStream& traced = TracedStream::from(stream);
   if (!in_step_) return work(*traced.real);
   const int64_t begin = stamp(traced);
   work(*traced.real);
-  stretches_.push_back({traced.role, category, subject, begin, stamp(traced), is_collective});
+  stretches_.push_back({traced.role, category, subject, begin, stamp(traced), communicator});
 }
 
 class Tracer::TracedEvent final : public Event {
@@ -69,7 +69,7 @@ class Tracer::TracedEvent final : public Event {
   void block(Stream& stream) override {
     const TracedStream& traced = TracedStream::from(stream);
     if (traced.role != StreamRole::kCompute) return real_->block(*traced.real);
-    tracer_.bracket(stream, "wait", name_.c_str(), false, [&](Stream& on) { real_->block(on); });
+    tracer_.bracket(stream, "wait", name_.c_str(), nullptr, [&](Stream& on) { real_->block(on); });
   }
 
  private:
@@ -78,7 +78,41 @@ class Tracer::TracedEvent final : public Event {
   std::unique_ptr<Event> real_;
 };
 
-Tracer::Tracer(std::unique_ptr<Backend> real) : Backend(real->group()), real_(std::move(real)) {}
+class Tracer::TracedCommunicator final : public Communicator {
+ public:
+  TracedCommunicator(Tracer& tracer, Communicator& real) : tracer_(tracer), real_(real) {}
+
+  void all_gather(Stream& stream, Tensor whole, Tensor shard, const char* label) override {
+    tracer_.bracket(stream, "all-gather", label, this,
+                    [&](Stream& on) { real_.all_gather(on, whole, shard, label); });
+  }
+  void reduce_scatter(Stream& stream, Tensor shard, Tensor whole, bool accumulate,
+                      const char* label) override {
+    tracer_.bracket(stream, "reduce-scatter", label, this,
+                    [&](Stream& on) { real_.reduce_scatter(on, shard, whole, accumulate, label); });
+  }
+  void all_reduce(Stream& stream, Tensor values, const char* label) override {
+    tracer_.bracket(stream, "all-reduce", label, this,
+                    [&](Stream& on) { real_.all_reduce(on, values, label); });
+  }
+  void exchange(Stream& stream, std::span<const Transfer> sends, std::span<const Transfer> receives,
+                const char* label) override {
+    tracer_.bracket(stream, "exchange", label, this,
+                    [&](Stream& on) { real_.exchange(on, sends, receives, label); });
+  }
+
+ private:
+  Tracer& tracer_;
+  Communicator& real_;
+};
+
+Tracer::Tracer(std::unique_ptr<Backend> real)
+    : Backend(real->group(), real->mesh()),
+      real_(std::move(real)),
+      shards_(std::make_unique<TracedCommunicator>(*this, real_->communicator())) {
+  if (mesh().replicas.size() == 1) return;
+  replicas_ = std::make_unique<TracedCommunicator>(*this, real_->replica_communicator());
+}
 
 void Tracer::begin_step(Stream& compute, int64_t step) {
   in_step_ = true;
@@ -131,23 +165,6 @@ void Tracer::release(std::byte* data, int64_t /*bytes*/, MemoryKind /*kind*/) no
 
 void Tracer::run(Stream& stream, const Operation& operation) {
   real_->kernels().launch(*TracedStream::from(stream).real, operation);
-}
-
-void Tracer::all_gather(Stream& stream, Tensor whole, Tensor shard, const char* label) {
-  bracket(stream, "all-gather", label, true,
-          [&](Stream& on) { real_->communicator().all_gather(on, whole, shard, label); });
-}
-
-void Tracer::reduce_scatter(Stream& stream, Tensor shard, Tensor whole, bool accumulate,
-                            const char* label) {
-  bracket(stream, "reduce-scatter", label, true, [&](Stream& on) {
-    real_->communicator().reduce_scatter(on, shard, whole, accumulate, label);
-  });
-}
-
-void Tracer::all_reduce(Stream& stream, Tensor values, const char* label) {
-  bracket(stream, "all-reduce", label, true,
-          [&](Stream& on) { real_->communicator().all_reduce(on, values, label); });
 }
 
 }  // namespace flatshard

@@ -12,7 +12,7 @@
 
 namespace flatshard {
 
-class Tracer final : public Backend, Kernels, Communicator {
+class Tracer final : public Backend, Kernels {
  public:
   static constexpr int64_t kMaxStamps = int64_t{1} << 18;
 
@@ -23,7 +23,7 @@ class Tracer final : public Backend, Kernels, Communicator {
     std::string subject;
     int64_t begin;
     int64_t end;
-    bool is_collective = false;
+    const Communicator* communicator = nullptr;  // Of a collective.
   };
 
   explicit Tracer(std::unique_ptr<Backend> real);
@@ -43,26 +43,28 @@ class Tracer final : public Backend, Kernels, Communicator {
   std::unique_ptr<Stream> make_stream(StreamRole role) override;
   std::unique_ptr<Event> make_event(std::string_view name) override;
   Kernels& kernels() override { return *this; }
-  Communicator& communicator() override { return *this; }
+  Communicator& communicator() override { return *shards_; }
+  Communicator& replica_communicator() override {
+    return replicas_ ? *replicas_ : Backend::replica_communicator();
+  }
 
  private:
   class TracedStream;
   class TracedEvent;
+  class TracedCommunicator;
 
   std::byte* obtain(int64_t bytes, MemoryKind kind) override;
   void release(std::byte* data, int64_t bytes, MemoryKind kind) noexcept override;
   void run(Stream& stream, const Operation& operation) override;
-  void all_gather(Stream& stream, Tensor whole, Tensor shard, const char* label) override;
-  void reduce_scatter(Stream& stream, Tensor shard, Tensor whole, bool accumulate,
-                      const char* label) override;
-  void all_reduce(Stream& stream, Tensor values, const char* label) override;
 
   int64_t stamp(TracedStream& stream);
   template <class Work>
-  void bracket(Stream& stream, const char* category, const char* subject, bool is_collective,
-               Work work);
+  void bracket(Stream& stream, const char* category, const char* subject,
+               const Communicator* communicator, Work work);
 
   std::unique_ptr<Backend> real_;
+  std::unique_ptr<Communicator> shards_;
+  std::unique_ptr<Communicator> replicas_;
   std::map<std::byte*, Buffer> buffers_;
   TensorStore store_{*real_};
   Tensor stamps_ = store_.make(MemoryKind::kActivations, DType::kF64, 1, kMaxStamps);

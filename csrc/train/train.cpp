@@ -27,8 +27,15 @@ void introduce(const TrainOptions& options, const Inputs& inputs, Trainer& train
   }
   logger().info("batch   {} x {} tokens a step, in {} pass(es) of {} a rank", options.global_batch,
                 options.seq_len, plan.rounds, plan.micro_batch);
-  logger().info("ranks   {} on {}, {}, ZeRO-{}", plan.ranks, backend.describe(),
-                name_of(options.dtype), options.zero);
+  logger().info("ranks   {} on {}, {}, {}", plan.ranks, backend.describe(), name_of(options.dtype),
+                describe_sharding(options));
+  if (const Mesh& mesh = backend.mesh(); options.device.replicas > 1) {
+    logger().info("        each replica is sharded over {} rank(s), the first over {}",
+                  mesh.shards.size(), fmt::join(mesh.shards.ranks, " "));
+  }
+  if (options.reduce_dtype == DType::kBF16 && plan.ranks == 1 && !options.device.reproducible) {
+    logger().warn("--reduce-dtype bf16 changes nothing on one rank, which sends nothing");
+  }
   logger().info("memory  {} a rank: {}", readable_bytes(backend.memory_use().device_bytes),
                 plan::memory_by_kind(backend.memory_use()));
   if (const int64_t passes = options.global_batch / plan.micro_batch; passes < plan.ranks) {

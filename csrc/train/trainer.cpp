@@ -14,7 +14,9 @@ Trainer::Trainer(Backend& backend, const TrainOptions& options, const ModelConfi
       plan_(options, backend.group().size()),
       runtime_(backend, {.reproducible = options.device.reproducible,
                          .poison_slots = options.stress.has_value(),
-                         .delay_seed = options.stress}),
+                         .delay_seed = options.stress,
+                         .keep_gradients = options.zero == 1,
+                         .reduce_dtype = options.reduce_dtype}),
       model_(runtime_, config,
              {.dtype = options.dtype,
               .sequences = plan_.micro_batch,
@@ -72,6 +74,7 @@ void Trainer::queue_update(int64_t rounds) {
   // The mean over the step is taken in the loss's gradient, so all that follows only sums.
   const auto scale = divisor_ ? 1 : static_cast<float>(1 / static_cast<double>(step_tokens()));
   for (int64_t round = 0; round < rounds; ++round) {
+    if (round + 1 == rounds) runtime_.begin_last_pass();
     model_.forward_backward(loader_.micro_batch(round), meter_.loss_sum(), scale, divisor_);
   }
   // Before the update: after it, the next step's first gather would have to wait its turn.

@@ -8,6 +8,7 @@ namespace flatshard::cuda {
 
 void run(const Queue& queue, const op::ColumnSum& op);
 void run(const Queue& queue, const op::Convert& op);
+void run(const Queue& queue, const op::AddTerms& op);
 void run(const Queue& queue, const op::Embedding& op);
 void run(const Queue& queue, const op::EmbeddingBackward& op);
 void run(const Queue& queue, const op::RmsNorm& op);

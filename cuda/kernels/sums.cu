@@ -86,6 +86,24 @@ __global__ void add_in_order(Terms terms, bool accumulate) {
   store_four(terms.out, first, terms.size, sum);
 }
 
+template <class Out, int N>
+__global__ void add_rows(op::AddTerms op) {
+  for_each_pack<N>(1, op.out.cols, [&](int64_t /*row*/, int64_t i) {
+    Out* out = row<Out>(op.out) + i;
+    Pack<N> sum = op.accumulate ? load<N>(out) : Pack<N>{};
+#pragma unroll 4
+    for (int64_t r = 0; r < op.terms.rows; ++r) sum = sum + load<N>(row<Bf16>(op.terms, r) + i);
+    store(out, sum);
+  });
+}
+
+template <class Out>
+void add_rows_as(cudaStream_t stream, const op::AddTerms& op) {
+  const bool wide = fits_packs(8, {op.out, op.terms});
+  launch(wide ? add_rows<Out, 8> : add_rows<Out, 1>, matrix_grid(1, op.out.cols / (wide ? 8 : 1)),
+         stream, op);
+}
+
 }  // namespace
 
 void sum_columns(cudaStream_t stream, const op::ColumnSum& op, float* scratch) {
@@ -101,6 +119,10 @@ void sum_columns(cudaStream_t stream, const op::ColumnSum& op, float* scratch) {
 void run(const Queue& queue, const op::ColumnSum& op) {
   void* scratch = queue.workspace.reserve(kColumnSumParts * op.out.bytes());
   sum_columns(queue.stream, op, static_cast<float*>(scratch));
+}
+
+void run(const Queue& queue, const op::AddTerms& op) {
+  (op.out.dtype == DType::kBF16 ? add_rows_as<Bf16> : add_rows_as<float>)(queue.stream, op);
 }
 
 void run(const Queue& queue, const op::Sum& op) {

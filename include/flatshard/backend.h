@@ -11,11 +11,14 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "flatshard/kernels.h"
+#include "flatshard/mesh.h"
 #include "flatshard/process_group.h"
 #include "flatshard/tensor.h"
 
@@ -30,16 +33,18 @@ enum class MemoryKind : uint8_t {
   kWholeWeights,  // Units that stay gathered. Their own shard lies inside.
   kWeightSlots,
   kGradientSlots,
+  kWholeGradients,  // Units that add up a step's gradients before they reduce them.
+  kWire,            // Gradients on their way, in bf16.
   kActivations,
   kHost,  // The only kind that the host may touch. Pinned on a GPU, and not in `peak_bytes`.
 };
-inline constexpr size_t kMemoryKinds = 9;
+inline constexpr size_t kMemoryKinds = 11;
 std::string_view name_of(MemoryKind kind);
 
-// Collectives take their whole operand, as opposed to the shard, from these kinds alone.
+// Collectives over the shards take their whole operand from these kinds alone.
 constexpr bool is_collective_memory(MemoryKind kind) {
   return kind == MemoryKind::kWholeWeights || kind == MemoryKind::kWeightSlots ||
-         kind == MemoryKind::kGradientSlots;
+         kind == MemoryKind::kGradientSlots || kind == MemoryKind::kWholeGradients;
 }
 
 struct MemoryUse {
@@ -72,7 +77,8 @@ class TensorStore {
   std::vector<Buffer> buffers_;
 };
 
-enum class StreamRole : uint8_t { kCompute, kGather, kReduce };
+enum class StreamRole : uint8_t { kCompute, kGather, kReduce, kReplicas };
+const char* name_of(StreamRole role);
 
 // A queue of work. Its destructor waits for that work.
 class Stream {
@@ -104,8 +110,18 @@ class Event {
   virtual void synchronize() = 0;
 };
 
-// Every rank issues the same collectives in the same order, and they run in that order whatever
-// their streams. Tensors are contiguous. `label` names the call in errors, and outlives it.
+// Row i goes to, or comes from, member `first_peer + i * peer_step` of a communicator's team.
+struct Transfer {
+  Tensor rows;
+  int first_peer = 0;
+  int peer_step = 1;
+
+  int peer(int64_t row) const { return first_peer + static_cast<int>(row) * peer_step; }
+};
+
+// Collectives within a team of ranks, which here are numbered as the team has them. All issue the
+// same collectives in the same order, and they run in that order whatever their streams. Tensors
+// are contiguous. `label` names the call in errors, and outlives it.
 class Communicator {
  public:
   virtual ~Communicator() = default;
@@ -117,6 +133,11 @@ class Communicator {
                               const char* label) = 0;
   // Sums up to kMaxAllReduce fp64 values in place. Every rank gets the same bits.
   virtual void all_reduce(Stream& stream, Tensor values, const char* label) = 0;
+
+  // Moves rows of any device memory. Those between two ranks, or from one to itself, match in order
+  // and size. A rank with nothing to move calls it too.
+  virtual void exchange(Stream& stream, std::span<const Transfer> sends,
+                        std::span<const Transfer> receives, const char* label) = 0;
 
   static constexpr int64_t kMaxAllReduce = 64;
 };
@@ -132,12 +153,14 @@ class Graph {
 
 class Backend {
  public:
-  explicit Backend(ProcessGroup& group) : group_(group) {}
+  // Without a mesh, the ranks in order share one copy of the model.
+  explicit Backend(ProcessGroup& group, const std::optional<Mesh>& mesh = {});
   Backend(const Backend&) = delete;
   Backend& operator=(const Backend&) = delete;
   virtual ~Backend() = default;
 
   ProcessGroup& group() const { return group_; }
+  const Mesh& mesh() const { return mesh_; }
   // One line for the log, such as "cpu (avx512, 1 thread, shared memory)".
   virtual std::string describe() const = 0;
 
@@ -152,7 +175,10 @@ class Backend {
   // `name` says what the event marks, such as "weights gathered".
   virtual std::unique_ptr<Event> make_event(std::string_view name) = 0;
   virtual Kernels& kernels() = 0;
+  // Over the mesh's `shards`.
   virtual Communicator& communicator() = 0;
+  // Over its `replicas`, in an order of its own and on any device memory. Throws if there is one.
+  virtual Communicator& replica_communicator();
 
   // Captures, without running it, what `work` queues on `origin` and on the streams that it waits
   // for. `work` neither allocates nor synchronizes. Throws on a back end that has no graphs.
@@ -164,6 +190,7 @@ class Backend {
   virtual void release(std::byte* data, int64_t bytes, MemoryKind kind) noexcept = 0;
 
   ProcessGroup& group_;
+  Mesh mesh_;
   MemoryUse use_;
 };
 

@@ -26,6 +26,7 @@ struct CpuOptions {
   // Ranks that share memory always check that they are in the same collective. This makes the
   // others do so too, at the price of a round trip.
   bool compare_calls = false;
+  std::optional<Mesh> mesh = {};  // One copy of the model over the ranks in order, unless given.
 };
 
 // The ranks have issued different collectives. All of them find that out in the same one.

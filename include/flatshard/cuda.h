@@ -17,6 +17,7 @@ struct CudaOptions {
   bool register_buffers = false;               // Register the slots with NCCL.
   // Sum gradients in rank order by an exchange of slices, and use only deterministic kernels.
   bool reproducible = false;
+  std::optional<Mesh> mesh = {};  // One copy of the model over the ranks in order, unless given.
 };
 
 // Whether this process can see an NVIDIA GPU, whether or not the back end can be loaded.

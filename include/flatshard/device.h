@@ -17,6 +17,7 @@ struct DeviceOptions {
   double timeout = 600;  // Seconds.
   bool register_buffers = false;
   bool reproducible = false;
+  int replicas = 1;
 };
 
 // Every rank calls these together. kAuto means CUDA if any rank sees a GPU, whether or not it can

@@ -44,6 +44,14 @@ struct Convert {
   bool accumulate = false;
 };
 
+// out (N, fp32 or bf16) = ((out + first) + second) + ... for the rows of terms (R, N, bf16), from 0
+// instead of `out` unless `accumulate`. It is for a few long rows, and rounds only its result.
+struct AddTerms {
+  Tensor out;
+  Tensor terms;
+  bool accumulate = false;
+};
+
 // out (T, C) = table (V, C) at tokens (T, int32), which the caller has checked against V.
 struct Embedding {
   Tensor out;
@@ -205,10 +213,10 @@ struct AdamW {
 }  // namespace op
 
 using Operation =
-    std::variant<op::Matmul, op::ColumnSum, op::Convert, op::Embedding, op::EmbeddingBackward,
-                 op::RmsNorm, op::RmsNormBackward, op::Rope, op::Attention, op::AttentionBackward,
-                 op::SwiGlu, op::SwiGluBackward, op::CrossEntropy, op::Sum, op::Assign, op::Clock,
-                 op::AdamWPrepare, op::AdamW>;
+    std::variant<op::Matmul, op::ColumnSum, op::Convert, op::AddTerms, op::Embedding,
+                 op::EmbeddingBackward, op::RmsNorm, op::RmsNormBackward, op::Rope, op::Attention,
+                 op::AttentionBackward, op::SwiGlu, op::SwiGluBackward, op::CrossEntropy, op::Sum,
+                 op::Assign, op::Clock, op::AdamWPrepare, op::AdamW>;
 
 // Owned by its back end, and called by one thread at a time.
 class Kernels {

@@ -1,7 +1,7 @@
 // The ranks of a job, as hosts see them: who they are, and messages between host memories.
 //
 // A group outlives every back end made from it. One thread at a time may call all_gather, and one
-// other thread exchange. Both block without spinning.
+// other thread for each channel exchange. Both block without spinning.
 #pragma once
 
 #include <chrono>
@@ -17,6 +17,7 @@ namespace flatshard {
 struct Message {
   int peer = 0;
   std::span<std::byte> bytes;
+  int channel = 0;  // 0 or 1. Messages on one never meet those on the other.
 };
 
 class ProcessGroup {

@@ -1,4 +1,4 @@
-// The sharded runtime: it owns every unit's shards, the slots and the three streams, and lends
+// The sharded runtime: it owns every unit's shards, the slots and the streams, and lends
 // whole weights and gradients to a block library between hooks.
 //
 // The back end outlives the runtime. One thread at a time calls it, and every rank makes the same
@@ -31,6 +31,10 @@ struct RuntimeOptions {
   Stream* compute = nullptr;
   // Leave each unit's gradients in their slot until `reduce_gradients` or `discard_gradients`.
   bool defer_reduction = false;
+  // Give each unit whole gradients of its own, to add a step's passes up in and to reduce once.
+  bool keep_gradients = false;
+  // Of the gradients on the wire, fp32 or bf16. They are added in fp32 either way.
+  DType reduce_dtype = DType::kF32;
 };
 
 // A unit's whole parameters or gradients, by position in its UnitSpec. The views are for work on
@@ -101,19 +105,26 @@ class Runtime {
   BackwardViews before_backward(UnitId id, Needs needs = Needs::kWeightsAndGradients);
   void after_backward(UnitId id);
 
+  // Says that no pass will follow the next before the update. What is done to gradients once a
+  // step then starts as each unit's backward ends, instead of in `begin_update`: reducing those
+  // that are kept, and summing over the replicas. Saying so wrongly costs time, never correctness.
+  void begin_last_pass();
+
   // Whose weights the compute stream may now read in this unit's slot, or kNoUnit. A hook changes
   // that for its own unit's slot alone, so asking before and after it shows any displacement.
   UnitId slot_user(UnitId unit) const;
   // Starts the unit's gather, unless it has yet to run once or its slot is needed sooner.
   void prefetch(UnitId unit);
   // With `defer_reduction`, for a unit that has gradients in a slot and is not in its backward.
-  // The sum over the ranks replaces the gradient shards, or is added to them.
+  // The sum over this copy's ranks replaces the gradient shards, or is added to them.
   void reduce_gradients(UnitId unit, bool accumulate);
   void discard_gradients(UnitId unit);
+  // Sums the unit's gradient shards over the replicas, if any reduction has reached them since.
+  void sum_replicas(UnitId unit);
 
   // An update is `begin_update`, work on the shards in the compute stream, and `end_update` for
   // each unit whose weights changed, as early as possible: its next gather waits for that alone.
-  // `begin_update` reduces what is left and not deferred, and orders the stream after all
+  // `begin_update` reduces and sums what is left and not deferred, and orders the stream after all
   // collectives.
   void begin_update();
   void end_update(UnitId id);
@@ -125,7 +136,9 @@ class Runtime {
   Tensor exposed_ms() const;
   // Sums a few fp64 values over the ranks, on the compute stream.
   void all_reduce(Tensor values, const char* label);
-  // Makes the host wait for all three streams.
+  // The same over the ranks of this copy of the model alone, for values made from the shards.
+  void sum_over_shards(Tensor values, const char* label);
+  // Makes the host wait for all the streams.
   void synchronize();
   // The same for a destructor that is about to free memory: a failed stream is no error here.
   void drain() noexcept;

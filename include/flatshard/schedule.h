@@ -25,8 +25,10 @@ class ScheduleError : public Error {
 };
 
 struct CheckedRanks {
-  int size = 2;    // Of the job.
-  int sample = 0;  // Check only so many, evenly spread from the first to the last. 0 for all.
+  int size = 2;        // Of the job.
+  int sample = 0;      // Check only so many, evenly spread from the first to the last. 0 for all.
+  int node_ranks = 0;  // On each node. 0 for one node.
+  int replicas = 1;    // For a program. A trainer has them in its options.
 };
 
 // Calls `program` for each rank, with a new runtime. It adds units and calls the hooks.

@@ -49,6 +49,7 @@ struct TrainOptions {
 
   DeviceOptions device;
   DType dtype = DType::kF32;
+  DType reduce_dtype = DType::kF32;
   int64_t zero = 3;
   std::optional<int64_t> recompute = 0;  // Empty for all layers.
   bool recompute_auto = false;           // In its place, the fewest layers that fit.

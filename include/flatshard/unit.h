@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -30,7 +31,8 @@ struct ParamSpec {
 struct UnitSpec {
   std::string name;
   std::vector<ParamSpec> params;
-  bool keep_weights = false;  // Gather once after each update, not for each pass.
+  bool keep_weights = false;               // Gather once after each update, not for each pass.
+  std::optional<DType> reduce_dtype = {};  // In place of the runtime's.
 };
 
 // Shards, and parameters that are not stacked, start at multiples of this many elements: at least
@@ -63,10 +65,10 @@ struct ShardRange {
 };
 
 struct UnitLayout {
-  // Throws if the declaration is unsound.
-  UnitLayout(UnitSpec unit_spec, int ranks);
+  // Throws if the declaration is unsound. Replicas cut each shard again, to sum it.
+  UnitLayout(UnitSpec unit_spec, int shards, int replicas = 1);
 
-  ShardRange shard_range(int param, int rank) const;
+  ShardRange shard_range(int param, int shard) const;
 
   UnitSpec spec;
   std::vector<FlatBuffer> buffers;

@@ -113,7 +113,8 @@ class Backward:
         for model in self._models:
             assert model.engine is not None
             model.engine.begin_update()
-        return [unit.gradients for unit in self._units() if unit.gradients.reducing]
+        everything = (unit.gradients for unit in self._units())
+        return [each for each in everything if each.reducing and not each.holds_back()]
 
     def finish(self) -> None:
         job = self._world.job
@@ -124,7 +125,9 @@ class Backward:
         for unit in self._units():
             if _can_reduce(unit):
                 unit.gradients.reduce()
-            unit.gradients.carried_over = unit.gradients.slot is not None
+            gradients = unit.gradients
+            gradients.sum_replicas()
+            gradients.carried_over = gradients.slot is not None or gradients.holds_back()
         reduced = self._await_reductions()
 
         # A parameter that no rank used keeps its `grad`, or an optimizer would decay it.
@@ -148,7 +151,7 @@ class Backward:
                 self.close(self._open[-1], reduce=False)
             self._changing = True
             for unit in self._units():
-                unit.model.in_doubt |= unit.gradients.carried_over
+                unit.model.in_doubt |= unit.gradients.carried_over or unit.gradients.holds_back()
                 unit.gradients.carried_over = False
                 unit.gradients.discard()
             for gradients in self._await_reductions():

@@ -32,7 +32,7 @@ class UnitGradients:
         self.carried_over = False  # The last backward left gradients in the slot.
         self._written: set[int] = set()
 
-        self.reducing = False  # From the first reduction of a backward until `deliver`.
+        self.reducing = False  # From a first reduction until `deliver`.
         self.used: set[int] = set()  # What this rank has contributed to those.
         self._lent: dict[int, weakref.ref[torch.Tensor]] = {}  # What `grad` was given.
 
@@ -76,6 +76,15 @@ class UnitGradients:
         self.used |= self._written
         self._engine.reduce_gradients(self._number, accumulate)
         self._forget_slot()
+        self.sum_replicas()
+
+    def holds_back(self) -> bool:
+        """Whether the shards have sums that must wait for a later backward."""
+        return self.reducing and self._unit.replicated and not self._unit.all_reduce
+
+    def sum_replicas(self) -> None:
+        if self.reducing and self._unit.replicated and self._unit.all_reduce:
+            self._engine.sum_replicas(self._number)
 
     def discard(self) -> None:
         if self.slot is not None:
@@ -88,9 +97,12 @@ class UnitGradients:
 
     def _reclaim_shards(self) -> bool:
         """Returns whether the shards hold gradients that this backward adds to."""
+        # An earlier `grad` must neither show one replica's part, nor be rounded with the new one.
+        unit = self._unit
+        apart = unit.replicated and (unit.bf16_wire or not unit.all_reduce)
         for index, reference in list(self._lent.items()):
             local, grad = reference(), self._unit.params[index].tensor.grad
-            if local is None or getattr(grad, "_local", None) is not local:
+            if apart or local is None or getattr(grad, "_local", None) is not local:
                 del self._lent[index]
                 if local is not None:  # The program has kept an old gradient.
                     local.data = local.clone()

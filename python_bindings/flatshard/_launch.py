@@ -1,7 +1,9 @@
 """Finds the ranks, whichever launcher started them, and opens the back end."""
 
 import atexit
+import collections
 import functools
+import hashlib
 import os
 import socket
 from typing import Any
@@ -10,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from flatshard import _native
+from flatshard import _native, _private
 from flatshard._native import FlatshardError
 from flatshard._transport import Transport
 
@@ -23,17 +25,23 @@ def integer_setting(name: str) -> int | None:
 
 
 class World:
-    """One process group on one device, and the back end that all its models share."""
+    """One mesh on one device, and the back end that all its models share.
 
-    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+    `group`, `rank` and `size` are those of the ranks that share one copy of a model.
+    """
+
+    def __init__(
+        self, group: dist.ProcessGroup, device: torch.device, table: list[int] | None = None
+    ) -> None:
+        """`table` is the ranks of a mesh of two dimensions, replica after replica."""
         self.group, self.device = group, device
         self.rank, self.size = group.rank(), group.size()
+        self.replicas = len(table) // self.size if table else 1
         self.on_gpu = device.type == "cuda"
         timeout_s = integer_setting("FLATSHARD_TIMEOUT") or 600
-        ranks = _take_mpi_ranks(group) or _native.Group.from_transport(
-            Transport(group, device.type, timeout_s)
-        )
-        self.job = _native.Job.start(ranks, device.index if self.on_gpu else -1, timeout_s)
+        ranks = _join(group, device.type, table, timeout_s)
+        gpu = device.index if self.on_gpu else -1
+        self.job = _native.Job.start(ranks, gpu, timeout_s, self.replicas)
         self._stream = 0
         with torch.inference_mode(False):  # See Note [Nodes].
             self.anchor = torch.empty(0, device=device, requires_grad=True)
@@ -49,28 +57,55 @@ class World:
                 self._stream = stream
 
 
-_worlds: dict[tuple[dist.ProcessGroup, torch.device], World] = {}
+_worlds: dict[tuple[tuple[dist.ProcessGroup, ...], torch.device], World] = {}
+_tables_made: collections.Counter[str] = collections.Counter()
 
 
 def world_of(mesh: DeviceMesh | None) -> World:
     if mesh is None:
         device_type = "cuda" if torch.cuda.is_available() else "cpu"
         init_process_group(device_type)
-        group = dist.group.WORLD
-        assert group is not None
-    elif mesh.ndim != 1:
-        raise NotImplementedError(
-            f"a `mesh` of {mesh.ndim} dimensions is not implemented; pass one of one dimension"
+        assert dist.group.WORLD is not None
+        groups = [dist.group.WORLD]
+    elif mesh.ndim > 2:
+        raise ValueError(
+            f"`mesh` has {mesh.ndim} dimensions, but must have one, or two for (replicas, shards)"
         )
     elif mesh.device_type not in ("cpu", "cuda"):
         raise NotImplementedError(f"a `mesh` on {mesh.device_type} is not implemented")
     else:
-        device_type, group = mesh.device_type, mesh.get_group()
+        device_type, groups = mesh.device_type, mesh.get_all_groups()
     on_gpu = device_type == "cuda"
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-    if (group, device) not in _worlds:
-        _worlds[group, device] = World(group, device)
-    return _worlds[group, device]
+    key = tuple(groups), device
+    if key not in _worlds:
+        table = None
+        if mesh is not None and mesh.ndim == 2:
+            rows = mesh.mesh.tolist()
+            if any(row != sorted(row) for row in rows):
+                raise ValueError(f"the ranks in each row of `mesh` must rise, but they are {rows}")
+            table = [rank for row in rows for rank in row]
+        _worlds[key] = World(groups[-1], device, table)
+    return _worlds[key]
+
+
+def _join(
+    group: dist.ProcessGroup, device_type: str, table: list[int] | None, timeout_s: int
+) -> _native.Group:
+    name, rank, size = device_type, group.rank(), group.size()
+    everyone = group
+    if table is not None:
+        assert dist.group.WORLD is not None
+        group = dist.group.WORLD
+        everyone = group if table == list(range(group.size())) else everyone
+        name = f"{device_type}/{hashlib.sha256(str(table).encode()).hexdigest()}"
+        _tables_made[name] += 1
+        name, rank, size = f"{name}/{_tables_made[name]}", table.index(group.rank()), len(table)
+    stores: Any = dist  # Its stubs leave them out.
+    store = stores.PrefixStore(name, _private.store_of(group))
+    return _take_mpi_ranks(everyone) or _native.Group.from_transport(
+        Transport(store, rank, size, timeout_s)
+    )
 
 
 def init_process_group(device_type: str | None = None) -> None:

@@ -126,7 +126,9 @@ class Model:
         other.engine = None
 
     def has_unreduced_gradients(self) -> bool:
-        return self.engine is not None and any(u.gradients.slot is not None for u in self.units)
+        return self.engine is not None and any(
+            unit.gradients.slot is not None or unit.gradients.carried_over for unit in self.units
+        )
 
     def check_replaceable(self) -> None:
         if self.active or self.has_unreduced_gradients():
@@ -186,6 +188,8 @@ class Model:
         self.world.job.compare_models(list(self._describe()))
         for unit in self.units:
             unit.declarations(self.world.device)  # Fails before anything has moved.
+        if self.world.replicas > 1:
+            self._compare_replicas()
         self.engine = None
         engine = _native.Engine(self.world.job, integer_setting("FLATSHARD_STRESS"))
         with torch.inference_mode(False), torch.no_grad():
@@ -193,6 +197,22 @@ class Model:
                 unit.weights = UnitWeights(unit, engine, self.world.device, self._keeps(unit))
                 unit.gradients = UnitGradients(unit)
         self.engine = engine
+
+    def _compare_replicas(self) -> None:
+        """Replicas that start apart would stay apart, and no loss would show it."""
+        params = [param for unit in self.units for param in unit.params]
+        sums = [param.tensor._local.view(torch.int16).sum(dtype=torch.int64) for param in params]
+        mine = " ".join(map(str, torch.stack(sums).tolist())) if sums else ""
+        texts = self.world.job.all_gather(mine)
+        for place, text in enumerate(texts):
+            first = texts[place % self.world.size].split()
+            for param, theirs, wanted in zip(params, text.split(), first, strict=True):
+                if theirs != wanted:
+                    raise FlatshardError(
+                        f"replica {place // self.world.size} starts with other values of "
+                        f"{param.partition.name} than replica 0; build the model from the same "
+                        "seed or checkpoint on every rank"
+                    )
 
     def _name_everything(self) -> None:
         roots = [wrapper for wrapper in self.wrappers if wrapper.is_root]

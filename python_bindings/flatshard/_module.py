@@ -115,7 +115,12 @@ class FSDPModule:
     ) -> None:
         """While it is off, whole gradients add up on each rank, and `grad` does not change."""
         for unit in self._units(recurse):
-            unit.sync = requires_gradient_sync
+            unit.sync = unit.all_reduce = requires_gradient_sync
+
+    def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
+        """While it is off, each replica adds up its own gradients, and `grad` does not change."""
+        for unit in self._units(recurse):
+            unit.all_reduce = requires_all_reduce
 
     def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
         if not isinstance(reshard_after_forward, bool):
@@ -157,7 +162,8 @@ class FSDPModule:
         Backward.recover(model.world)
         for unit in model.units if model.engine is not None else ():
             unit.gradients.discard()
-            unit.gradients.carried_over = False
+            unit.gradients.carried_over = unit.gradients.reducing = False
+            unit.gradients.used.clear()
         model.in_doubt = False
 
     def memory_use(self) -> dict[str, int]:
@@ -192,7 +198,6 @@ for _name in (
     "set_post_optim_event",
     "set_reduce_scatter_input_fn",
     "set_reduce_scatter_max_input_buffers",
-    "set_requires_all_reduce",
     "set_separate_reduce_scatter_group",
     "set_symm_mem_for_comm",
     "set_unshard_in_current_stream",

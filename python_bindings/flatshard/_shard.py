@@ -71,7 +71,7 @@ def fully_shard(
         is not OffloadPolicy,
         "reshard_after_forward as a number": not isinstance(reshard_after_forward, bool | None),
         f"reduce_dtype={mp_policy.reduce_dtype}": mp_policy.reduce_dtype
-        not in (None, torch.float32),
+        not in (None, torch.float32, torch.bfloat16),
     }
     for name, given in unsupported.items():
         if given:
@@ -156,7 +156,7 @@ def _make_unit(
             originals[id(tensor)] = Original(name, tensor, cast_to)
     if not originals:
         return None
-    unit = Unit(list(originals.values()), world, fp32_sums)
+    unit = Unit(list(originals.values()), world, policy.reduce_dtype)
     for original, param in zip(originals.values(), unit.params, strict=True):
         _successors[original.tensor] = weakref.ref(param)
     return unit

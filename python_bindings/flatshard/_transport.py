@@ -9,10 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from flatshard import _private
-
 _c10d: Any = dist  # Its stubs leave out the stores.
-Message = tuple[int, memoryview]
+Message = tuple[int, memoryview, int]  # The peer, the bytes and the channel.
 
 
 def _tensor(memory: memoryview) -> torch.Tensor:
@@ -29,10 +27,11 @@ def _mpirun_allows_shared_memory() -> bool:
 class Transport:
     """The C++ ProcessGroup over a gloo group of its own, apart from the program's collectives."""
 
-    def __init__(self, group: dist.ProcessGroup, name: str, timeout_s: float) -> None:
-        self.rank, self.size = group.rank(), group.size()
+    def __init__(self, store: Any, rank: int, size: int, timeout_s: float) -> None:
+        """No other transport may use the keys of `store`."""
+        self.rank, self.size = rank, size
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        store = _c10d.PrefixStore(f"flatshard/{attempt}/{name}", _private.store_of(group))
+        store = _c10d.PrefixStore(f"flatshard/{attempt}", store)
         timeout = datetime.timedelta(seconds=timeout_s)
         self._gloo = _c10d.ProcessGroupGloo(store, self.rank, self.size, timeout)
 
@@ -47,7 +46,7 @@ class Transport:
         self._gloo.allgather([parts], [_tensor(mine)]).wait()
 
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
-        works = [self._gloo.recv([_tensor(memory)], peer, 0) for peer, memory in receives]
-        works += [self._gloo.send([_tensor(memory)], peer, 0) for peer, memory in sends]
+        works = [self._gloo.recv([_tensor(memory)], peer, tag) for peer, memory, tag in receives]
+        works += [self._gloo.send([_tensor(memory)], peer, tag) for peer, memory, tag in sends]
         for work in works:
             work.wait()

@@ -73,16 +73,21 @@ class Unit:
     gradients: "UnitGradients"
     model: "Model"
 
-    def __init__(self, originals: Sequence[Original], world: World, fp32_sums: bool) -> None:
+    def __init__(
+        self, originals: Sequence[Original], world: World, reduce_dtype: torch.dtype | None
+    ) -> None:
         self.name = ""
         self.edits = Edits()
-        self.fp32_sums = fp32_sums
+        self.fp32_sums = reduce_dtype is not None
+        self.bf16_wire = reduce_dtype == torch.bfloat16
+        self.replicated = world.replicas > 1
         self.reshard_after_forward: bool | None = None
         self.reshard_after_backward = True
         self.has_stayed = False  # reshard_after_backward has been off. It is switched every step.
         self.unshard_in_backward = True
         self.sync = True
-        self.divide_factor = float(world.size)
+        self.all_reduce = True
+        self.divide_factor = float(world.size * world.replicas)
         self.shared = False  # Another unit's module uses one of the parameters too.
         self.is_root = True
 
@@ -91,7 +96,9 @@ class Unit:
         pairs = list(zip(originals, groups, strict=True))
         # Cuts count elements, so they depend on the sizes and the groups alone.
         layout = _native.UnitLayout(
-            [(o.name, o.tensor.numel(), 4, True, True, group) for o, group in pairs], world.size
+            [(o.name, o.tensor.numel(), 4, True, True, group) for o, group in pairs],
+            world.size,
+            world.replicas,
         )
         shard_sizes = [buffer.shard_size for buffer in layout.buffers]
         self.params: list[Param] = []

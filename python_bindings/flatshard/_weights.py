@@ -39,7 +39,7 @@ class UnitWeights:
     def __init__(self, unit: Unit, engine: _native.Engine, device: torch.device, keep: bool):
         self.engine, self.keep = engine, keep
         self._unit = unit
-        self.number = engine.add_unit(unit.name, unit.declarations(device), keep)
+        self.number = engine.add_unit(unit.name, unit.declarations(device), keep, unit.bf16_wire)
         self.layout = engine.layout(self.number)
 
         stored: dict[int, torch.Tensor] = {}  # What the optimizer updates.

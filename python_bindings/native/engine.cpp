@@ -30,8 +30,8 @@ DType dtype_of_width(int bytes) {
   fail("no parameter type has {} bytes", bytes);
 }
 
-UnitSpec unit_spec(const std::string& name, const std::vector<Declaration>& params, bool keep) {
-  UnitSpec spec{name, {}, keep};
+UnitSpec unit_spec(const std::string& name, const std::vector<Declaration>& params) {
+  UnitSpec spec{name, {}};
   for (const auto& [param, size, width, trainable, has_master, group] : params) {
     spec.params.push_back({.name = param,
                            .shape = {size},
@@ -54,8 +54,12 @@ class Engine {
   Engine& operator=(const Engine&) = delete;
   ~Engine() { job_.retire(runtime_); }
 
-  UnitId add_unit(const std::string& name, const std::vector<Declaration>& params, bool keep) {
-    return job_.run([&] { return runtime_.add_unit(unit_spec(name, params, keep)); });
+  UnitId add_unit(const std::string& name, const std::vector<Declaration>& params, bool keep,
+                  bool bf16_wire) {
+    UnitSpec spec = unit_spec(name, params);
+    spec.keep_weights = keep;
+    spec.reduce_dtype = bf16_wire ? DType::kBF16 : DType::kF32;
+    return job_.run([&] { return runtime_.add_unit(std::move(spec)); });
   }
   const UnitLayout& layout(UnitId unit) const { return runtime_.layout(unit); }
   auto shard(UnitId unit, int buffer) const {
@@ -102,6 +106,9 @@ class Engine {
   }
   void reduce_gradients(UnitId unit, bool accumulate) {
     hook("reduces the gradients of ", unit, [&] { runtime_.reduce_gradients(unit, accumulate); });
+  }
+  void sum_replicas(UnitId unit) {
+    hook("sums over the replicas the gradients of ", unit, [&] { runtime_.sum_replicas(unit); });
   }
   void discard_gradients(UnitId unit) {
     hook("drops the gradients of ", unit, [&] { runtime_.discard_gradients(unit); });
@@ -155,8 +162,8 @@ void bind_engine(nb::module_& module) {
       .def_ro("offset", &Placement::offset);
   nb::class_<UnitLayout>(module, "UnitLayout")
       .def("__init__",
-           [](UnitLayout* self, const std::vector<Declaration>& params, int ranks) {
-             new (self) UnitLayout(unit_spec("", params, false), ranks);
+           [](UnitLayout* self, const std::vector<Declaration>& params, int shards, int replicas) {
+             new (self) UnitLayout(unit_spec("", params), shards, replicas);
            })
       .def_ro("buffers", &UnitLayout::buffers, nb::rv_policy::copy)
       .def_ro("placements", &UnitLayout::placements, nb::rv_policy::copy)
@@ -174,6 +181,7 @@ void bind_engine(nb::module_& module) {
       .def("after_backward", &Engine::after_backward)
       .def("prefetch", &Engine::prefetch)
       .def("reduce_gradients", &Engine::reduce_gradients)
+      .def("sum_replicas", &Engine::sum_replicas)
       .def("discard_gradients", &Engine::discard_gradients)
       .def("begin_update", &Engine::begin_update)
       .def("end_update", &Engine::end_update);

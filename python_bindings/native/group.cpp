@@ -21,7 +21,9 @@ nb::object memory_view(std::span<const std::byte> bytes) {
 
 nb::list message_list(std::span<const Message> messages) {
   nb::list list;
-  for (const auto& [peer, bytes] : messages) list.append(nb::make_tuple(peer, memory_view(bytes)));
+  for (const auto& [peer, bytes, channel] : messages) {
+    list.append(nb::make_tuple(peer, memory_view(bytes), channel));
+  }
   return list;
 }
 

@@ -17,10 +17,12 @@
 namespace flatshard::python {
 namespace {
 
-std::unique_ptr<Backend> open_backend(ProcessGroup& group, int gpu, double timeout_s) {
+std::unique_ptr<Backend> open_backend(ProcessGroup& group, int gpu, double timeout_s,
+                                      int replicas) {
+  const Mesh mesh = Mesh::in_rank_order(nodes_of(group), group.rank(), replicas);
   const std::chrono::duration<double> timeout(timeout_s);
-  if (gpu >= 0) return make_cuda_backend(group, {.device = gpu, .timeout = timeout});
-  return make_cpu_backend(group, {.timeout = timeout, .compare_calls = true});
+  if (gpu >= 0) return make_cuda_backend(group, {.device = gpu, .timeout = timeout, .mesh = mesh});
+  return make_cpu_backend(group, {.timeout = timeout, .compare_calls = true, .mesh = mesh});
 }
 
 [[noreturn]] void fail_out_of_step(const std::string& difference) {
@@ -33,10 +35,10 @@ void clean_up(int status, void* pointer) {
   if (status == 0 && job->can_clean_up()) delete job;
 }
 
-Job* start_job(Group& group, int gpu, double timeout_s) {
+Job* start_job(Group& group, int gpu, double timeout_s, int replicas) {
   if (!group.ranks) fail("the group belongs to another job");
   const nb::gil_scoped_release release;
-  auto* job = new Job(std::move(group.ranks), gpu, timeout_s);
+  auto* job = new Job(std::move(group.ranks), gpu, timeout_s, replicas);
   on_exit(clean_up, job);
   return job;
 }
@@ -52,11 +54,11 @@ std::map<std::string, int64_t> memory_by_kind(Job& job) {
 
 }  // namespace
 
-Job::Job(std::unique_ptr<ProcessGroup> group, int gpu, double timeout_s)
+Job::Job(std::unique_ptr<ProcessGroup> group, int gpu, double timeout_s, int replicas)
     : group_(std::move(group)),
       gpu_(gpu),
       process_(getpid()),
-      backend_(open_backend(*group_, gpu, timeout_s)),
+      backend_(open_backend(*group_, gpu, timeout_s, replicas)),
       store_(*backend_) {
   if (gpu >= 0) {
     borrowed_[0] = borrow_cuda_stream(*backend_, nullptr);
@@ -88,7 +90,9 @@ void Job::follow_stream(uintptr_t stream) {
 // can tell it so. A GPU's host is never blocked, and arrives at the comparison by itself.
 void Job::line_up() {
   if (!side_stream_ || group_->size() == 1) return;
-  backend_->communicator().all_reduce(*side_stream_, token_, "a comparison of the ranks");
+  constexpr const char* kLabel = "a comparison of the ranks";
+  backend_->communicator().all_reduce(*side_stream_, token_, kLabel);
+  if (is_replicated()) backend_->replica_communicator().all_reduce(*side_stream_, token_, kLabel);
   lined_up_->record(*side_stream_);
   lined_up_->block(*stream_);
 }
@@ -165,6 +169,8 @@ void Job::fail_for_good() {
     try {
       throw;
     } catch (const DivergenceError& error) {
+      // The other replicas may have seen nothing, and would not come to compare logs.
+      if (is_replicated()) fail_out_of_step(error.what());
       // The collective is only a symptom, and may be one that was issued ahead of its need.
       fail_out_of_step(log_.first_difference(*group_).value_or(error.what()));
     }

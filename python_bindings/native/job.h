@@ -18,8 +18,8 @@ namespace flatshard::python {
 // It lasts until the process exits. Python reaches it through `run`, from any thread.
 class Job {
  public:
-  // `gpu` is negative for the CPU.
-  Job(std::unique_ptr<ProcessGroup> group, int gpu, double timeout_s);
+  // `gpu` is negative for the CPU. Each replica has consecutive ranks.
+  Job(std::unique_ptr<ProcessGroup> group, int gpu, double timeout_s, int replicas);
 
   // Runs `work` without the GIL, which a stream may need, and under the job's lock. After an error
   // the ranks are out of step, so all later work is refused.
@@ -62,6 +62,7 @@ class Job {
  private:
   void check_usable() const;
   [[noreturn]] void fail_for_good();
+  bool is_replicated() const { return backend_->mesh().replicas.size() > 1; }
   bool interrupted();
   void line_up();
   void destroy_retired();

@@ -6,8 +6,11 @@ namespace flatshard::test {
 namespace {
 
 TestDevice cpu_device(std::string name, const CpuOptions& options) {
-  return {std::move(name),
-          [options](ProcessGroup& group, bool) { return make_cpu_backend(group, options); }};
+  return {std::move(name), [options](ProcessGroup& group, const DeviceSetup& setup) {
+            CpuOptions own = options;
+            own.mesh = setup.mesh;
+            return make_cpu_backend(group, own);
+          }};
 }
 
 }  // namespace

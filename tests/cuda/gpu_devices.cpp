@@ -8,8 +8,9 @@ namespace flatshard::test {
 std::vector<TestDevice> kernel_devices() {
   return {{.name = "gpu",
            .make =
-               [](ProcessGroup& group, bool reproducible) {
-                 return make_cuda_backend(group, {.reproducible = reproducible});
+               [](ProcessGroup& group, const DeviceSetup& setup) {
+                 return make_cuda_backend(group,
+                                          {.reproducible = setup.reproducible, .mesh = setup.mesh});
                },
            .why_skipped = gpu_is_visible() ? "" : "this host has no NVIDIA GPU",
            .max_ranks = 1}};

@@ -45,7 +45,7 @@ class CudaShapes : public DeviceTest {
   void expect_as_on_cpu(const std::function<std::vector<Tensor>(Bench&)>& work,
                         double bf16_tolerance = 0x1p-7, bool reproducible = false) {
     Bench cpu(make_cpu_backend(*group_));
-    Bench gpu(GetParam().make(*group_, reproducible));
+    Bench gpu(GetParam().make(*group_, {reproducible}));
     const std::vector<Tensor> expected = work(cpu);
     gpu.cpu_output = cpu.cpu_output;
     const std::vector<Tensor> actual = work(gpu);
@@ -194,7 +194,7 @@ TEST_P(CudaShapes, ABiasThatIsNotAligned) {
 
 // Both grids are too small for a thread to have one pack, so each must come round again.
 TEST_P(CudaShapes, MoreRowsAndElementsThanAGridHolds) {
-  Bench on(GetParam().make(*group_, false));
+  Bench on(GetParam().make(*group_, {}));
   const int64_t rows = 65535 * 4 + 3;
   const Tensor x = on.blank(rows, 33, kF32);
   const Tensor copy = on.blank(rows, 33, kF32);

@@ -5,8 +5,11 @@
 namespace flatshard::test {
 
 std::vector<TestDevice> kernel_devices() {
-  return {{"standin", [](ProcessGroup& group, bool reproducible) {
-             return standin_backend(group, {.reproducible = reproducible});
+  return {{"standin", [](ProcessGroup& group, const DeviceSetup& setup) {
+             // Nodes that are only pretended share the same GPUs.
+             return standin_backend(
+                 group,
+                 {.device = group.rank(), .reproducible = setup.reproducible, .mesh = setup.mesh});
            }}};
 }
 

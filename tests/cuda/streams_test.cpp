@@ -11,7 +11,7 @@ using testing::Each;
 
 class CudaStreams : public DeviceTest {
  protected:
-  Rank make_rank() { return Rank(GetParam().make(*group_, false)); }
+  Rank make_rank() { return Rank(GetParam().make(*group_, {})); }
 
   std::unique_ptr<ProcessGroup> group_ = join_job();
 };

@@ -114,7 +114,7 @@ TEST(Doctor, AKernelThatThrowsIsTheVerdict) {
 }
 
 TEST(Doctor, NamesAWrongCollective) {
-  for (const std::string name : {"all-gather", "reduce-scatter", "all-reduce"}) {
+  for (const std::string name : {"all-gather", "reduce-scatter", "all-reduce", "exchange"}) {
     run_ranks({.ranks = 2}, [&](ProcessGroup& group) {
       FaultyBackend backend(group);
       if (group.rank() == 1) backend.spoiled_collective = name;

@@ -51,6 +51,11 @@ class FaultyBackend final : public Backend, Kernels, Communicator {
     real_->communicator().reduce_scatter(stream, shard, whole, accumulate, label);
     spoil("reduce-scatter", stream, shard);
   }
+  void exchange(Stream& stream, std::span<const Transfer> sends, std::span<const Transfer> receives,
+                const char* label) override {
+    real_->communicator().exchange(stream, sends, receives, label);
+    spoil("exchange", stream, receives.back().rows);
+  }
   void all_reduce(Stream& stream, Tensor values, const char* label) override {
     real_->communicator().all_reduce(stream, values, label);
     spoil("all-reduce", stream, values);

@@ -13,7 +13,7 @@ void KernelTest::SetUp() {
   DeviceTest::SetUp();
   if (IsSkipped()) return;
   group_ = join_job();
-  backend_ = GetParam().make(*group_, false);
+  backend_ = GetParam().make(*group_, {});
   stream_ = backend_->make_stream(StreamRole::kCompute);
 }
 

@@ -99,6 +99,23 @@ TEST_P(KernelTest, ConvertRoundsTiesToEvenAndKeepsWhatIsNotFinite) {
   EXPECT_TRUE(std::isnan(got(0, 3)));
 }
 
+TEST_P(KernelTest, AddTermsAddsInOrderAndRoundsOnce) {
+  for (int trial = 0; trial < 16; ++trial) {
+    const DType to = kComputeTypes.at(trial % 2);
+    const bool accumulate = (trial & 2) != 0;
+    const Matrix terms = random(pick(1, 9), trial < 8 ? pick(1, 70) : 64, DType::kBF16, 100);
+    const Matrix old = random(1, terms.cols, to);
+    const Tensor out = put(old, to);
+    run(op::AddTerms{out, put(terms, DType::kBF16), accumulate});
+    const Matrix expected(1, terms.cols, [&](int64_t, int64_t c) {
+      double sum = accumulate ? old(0, c) : 0;
+      for (int64_t r = 0; r < terms.rows; ++r) sum = rounded(sum + terms(r, c), kF32);
+      return rounded(sum, to);
+    });
+    EXPECT_TRUE(holds(out, expected, 0));
+  }
+}
+
 TEST_P(KernelTest, Embedding) {
   for (const DType dtype : kComputeTypes) {
     for (const int64_t width : {1, 23, 264}) {

@@ -55,7 +55,7 @@ Record trainer_steps() { return rehearse(job_of("tiny", 3), {.steps = 2}).record
 
 // The second step ends early, so that a gather is under way which nothing will use.
 Record wrong_guess() {
-  return record_program(0, 2, {}, [](Runtime& runtime) {
+  return record_program(0, {2}, {}, [](Runtime& runtime) {
     const Units units(runtime, 2);
     for (const int count : {2, 1}) {
       for (UnitId unit = 0; unit < count; ++unit) units.forward(unit, Pass::kInference);
@@ -65,7 +65,7 @@ Record wrong_guess() {
 }
 
 Record moved_compute() {
-  return record_program(0, 2, {}, [](Runtime& runtime) {
+  return record_program(0, {2}, {}, [](Runtime& runtime) {
     const auto other = runtime.backend().make_stream(StreamRole::kCompute);
     Stream& own = runtime.compute();
     const Units units(runtime, 1);
@@ -76,14 +76,25 @@ Record moved_compute() {
   });
 }
 
+// The second backward comes after the last was announced.
+Record late_backward() {
+  return record_program(0, {.size = 4, .replicas = 2}, {}, [](Runtime& runtime) {
+    const Units units(runtime, 1);
+    runtime.begin_last_pass();
+    units.backward(0);
+    units.backward(0);
+    units.update();
+  });
+}
+
 struct Wait {
   const char* event;
   Record (*scene)();
   const char* fault;
 };
 
-// All of Note [Waits]. A trainer never guesses wrong or moves its stream, so it needs neither of
-// the last two.
+// All of Note [Waits]. A trainer never guesses wrong or moves its stream, so some need other
+// scenes.
 constexpr auto kWaits = std::to_array<Wait>({
     {"weights gathered", trainer_steps, "weight slots: .*all-gather of .*, and .* reads `table`"},
     {"weights used", trainer_steps, "weight slots: .* in the forward .*, and .*all-gather of"},
@@ -91,6 +102,9 @@ constexpr auto kWaits = std::to_array<Wait>({
     {"gradients written", trainer_steps, "gradient slots: .* backward .*, and .*reduce-scatter"},
     {"gradient slot reduced", trainer_steps, "gradient slots: .*reduce-scatter .*, and .*backward"},
     {"all reduced", trainer_steps, "gradients: .*reduce-scatter of .*, and .*Sum"},
+    {"shard reduced", late_backward, "gradients: .* on the reduce .*, and .* on the replicas"},
+    {"shard summed", late_backward, "gradients: .* on the replicas .*, and .* on the reduce"},
+    {"all summed", late_backward, "gradients: .* on the replicas .*, and .*Convert"},
     {"all gathered", wrong_guess, "master weights: .*all-gather of b .*, and .*Convert"},
     {"compute moved", moved_compute, "activations: .*Clock on the compute .*, and .*Clock"},
 });
@@ -109,7 +123,7 @@ TEST(Checker, NamesTheTwoOperationsWhenAnyWaitIsRemoved) {
 }
 
 TEST(Checker, HasACaseForEveryEventOfTheRuntime) {
-  const Record record = record_program(0, 2, {}, [](Runtime& runtime) {
+  const Record record = record_program(0, {.size = 4, .replicas = 2}, {}, [](Runtime& runtime) {
     const Units units(runtime, 1);
     runtime.reserve_slots();
   });
@@ -143,16 +157,24 @@ void run_at_random(Runtime& runtime, unsigned seed) {
   };
   for (int step = 0; step < 4; ++step) {
     if (draw(2) == 0) random.seed(seed);  // So that some guesses are right.
-    for (int visits = 1 + draw(12); visits > 0; --visits) visit(0);
+    for (int visits = 1 + draw(12); visits > 0; --visits) {
+      if (draw(6) == 0) runtime.begin_last_pass();
+      visit(0);
+    }
     units.update();
   }
 }
 
 TEST(Checker, PassesRandomOrdersOfTheHooks) {
   for (unsigned seed = 0; seed < 200; ++seed) {
-    EXPECT_NO_THROW(check_schedule({.size = 1 + static_cast<int>(seed % 4), .sample = 2},
-                                   {.reproducible = seed % 5 == 0, .poison_slots = seed % 7 == 0},
-                                   [&](Runtime& runtime) { run_at_random(runtime, seed); }))
+    const auto replicas = static_cast<int>(1 + seed / 4 % 2);
+    EXPECT_NO_THROW(
+        check_schedule({replicas * static_cast<int>(1 + seed % 4), 2, 2, replicas},
+                       {.reproducible = seed % 5 == 0,
+                        .poison_slots = seed % 7 == 0,
+                        .keep_gradients = seed / 8 % 2 == 1,
+                        .reduce_dtype = seed / 16 % 2 == 1 ? DType::kBF16 : DType::kF32},
+                       [&](Runtime& runtime) { run_at_random(runtime, seed); }))
         << "seed " << seed;
   }
 }
@@ -198,6 +220,19 @@ TEST(Checker, FindsAGradientThatIsLeftOutOrAddedToGarbage) {
   EXPECT_NO_THROW(writing(32, false));
   EXPECT_ERROR(writing(31, false), "expects the gradient of a.weight, but nothing has written");
   EXPECT_ERROR(writing(32, true), "adds to its unit's gradients as `out`, but nothing has written");
+}
+
+TEST(Checker, FindsAGradientThatIsLeftOutOnAnyWire) {
+  const RuntimeOptions options{.keep_gradients = true, .reduce_dtype = DType::kBF16};
+  const auto program = [](Runtime& runtime) {
+    const Units units(runtime, 1);
+    const Tensor part = runtime.before_backward(0).gradients[0].slice_rows(0, 31);
+    runtime.launch(op::Convert{part, units.x.slice_rows(0, 31)});
+    runtime.after_backward(0);
+    runtime.begin_update();
+  };
+  EXPECT_ERROR(check_schedule({.size = 4, .node_ranks = 2}, options, program),
+               "expects the gradient of a.weight");
 }
 
 TEST(Checker, FindsARankThatDiffers) {

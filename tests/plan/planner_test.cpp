@@ -52,6 +52,7 @@ TEST(Prediction, CountsTheFlopsOfTheUsualFormula) {
 
 TEST(Prediction, ExtendsALongStepToWhatAWholeRecordGives) {
   Job job = job_of("small", 16);
+  job.node_ranks = 8;
   job.options.global_batch = 9 * 16;
   const Hardware hardware = *known_hardware("a100");
   const Rehearsal whole = rehearse(job, {.steps = 2, .most_rounds = 9});

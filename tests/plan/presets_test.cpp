@@ -26,6 +26,22 @@ TEST(Presets, AreSoundInEveryCombinationOfOptions) {
   }
 }
 
+TEST(Presets, AreSoundInEveryWayOfSharding) {
+  constexpr std::array kRanks{2, 6, 24, 4096, 10};
+  size_t turn = 0;
+  for (const std::string& preset : preset_names()) {
+    for (int choice = 0; choice < 12; ++choice) {
+      Job job = job_of(preset, kRanks[turn++ % kRanks.size()], 4);
+      job.node_ranks = turn % 7 == 0 ? 3 : 4;
+      job.options.reduce_dtype = (choice & 1) != 0 ? DType::kBF16 : DType::kF32;
+      job.options.device.replicas = (choice & 2) != 0 ? 2 : 1;
+      job.options.zero = 1 + choice / 4;
+      job.options.cuda_graph = turn % 11 == 0;
+      EXPECT_NO_THROW(check_job(job, 2)) << preset << " " << choice << " on " << job.ranks;
+    }
+  }
+}
+
 TEST(Presets, AreSoundAtFullDepthOn4096Ranks) {
   for (const std::string& preset : preset_names()) {
     Job job = job_of(preset, 4096);

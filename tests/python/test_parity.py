@@ -38,6 +38,9 @@ CASES = {
     "tied-3": ("llama", {"tie_word_embeddings": True, "pad_token_id": 7}, {"stress": 1}),
     "mistral-2": ("mistral", {"sliding_window": 20}, {"micro_batch": 5}),
     "qwen2-3": ("qwen2", QWEN_WINDOW, {"zero": 2}),
+    "zero1-3": ("llama", {"tie_word_embeddings": True}, {"zero": 1, "stress": 1}),
+    "replicas-6": ("llama", {}, {"replicas": 3, "micro_batch": 1}),
+    "wire-4": ("llama", {}, {"dtype": "bf16", "reduce_dtype": "bf16", "replicas": 2, "zero": 1}),
     "qwen3-2": ("qwen3", {"head_dim": 16, "attention_bias": True}, {"recompute": 1}),
 }
 

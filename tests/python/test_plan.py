@@ -41,6 +41,8 @@ SETTINGS = [
     (3, {"tie_word_embeddings": True}, {"dtype": "bf16", "recompute": "all", "global_batch": 16}),
     (4, {"model_type": "qwen3", "head_dim": 8}, {"dtype": "bf16", "zero": 2, "micro_batch": 2}),
     (5, {}, {"reproducible": True, "recompute": "auto", "tensorboard": True}),
+    (4, {}, {"replicas": 2, "zero": 1, "reduce_dtype": "bf16", "micro_batch": 1}),
+    (3, {"tie_word_embeddings": True}, {"replicas": 3, "dtype": "bf16"}),
 ]
 
 
@@ -111,7 +113,7 @@ def test_a_search_keeps_what_is_given_and_ranks_only_what_fits():
         plan(ranks=8, global_batch=32, search=True, **LLAMA | given)["ranking"]
         for given in ({}, {"zero": 3, "recompute": 0})
     )
-    assert {setting["zero"] for setting in free} == {2, 3}
+    assert {setting["zero"] for setting in free} == {1, 2, 3}
     assert any(setting["recompute"] > 0 for setting in free)
     assert all(setting["fits"] for setting in free)
     assert [(one["zero"], one["micro_batch"], one["recompute"]) for one in held] == [(3, 1, 0)]

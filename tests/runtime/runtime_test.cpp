@@ -16,7 +16,8 @@ class IgnoredEvent final : public Event {
 
 class SpyingBackend final : public Backend, Communicator {
  public:
-  SpyingBackend(Backend& real, Spy& spy) : Backend(real.group()), real_(real), spy_(spy) {}
+  SpyingBackend(Backend& real, Spy& spy)
+      : Backend(real.group(), real.mesh()), real_(real), spy_(spy) {}
 
   std::string describe() const override { return real_.describe(); }
   std::unique_ptr<Stream> make_stream(StreamRole role) override { return real_.make_stream(role); }
@@ -25,6 +26,7 @@ class SpyingBackend final : public Backend, Communicator {
   }
   Kernels& kernels() override { return real_.kernels(); }
   Communicator& communicator() override { return *this; }
+  Communicator& replica_communicator() override { return real_.replica_communicator(); }
 
  private:
   std::byte* obtain(int64_t bytes, MemoryKind kind) override {
@@ -46,6 +48,10 @@ class SpyingBackend final : public Backend, Communicator {
     spy_.calls.push_back(std::string("reduce ") + label);
     real_.communicator().reduce_scatter(stream, shard, whole, accumulate, label);
   }
+  void exchange(Stream& stream, std::span<const Transfer> sends, std::span<const Transfer> receives,
+                const char* label) override {
+    real_.communicator().exchange(stream, sends, receives, label);
+  }
   void all_reduce(Stream& stream, Tensor values, const char* label) override {
     real_.communicator().all_reduce(stream, values, label);
   }
@@ -57,11 +63,13 @@ class SpyingBackend final : public Backend, Communicator {
 
 }  // namespace
 
-void RuntimeTest::on_ranks(int ranks, const std::function<void(Backend&, Spy&)>& body,
+void RuntimeTest::on_ranks(const Ranks& ranks, const std::function<void(Backend&, Spy&)>& body,
                            bool reproducible) const {
-  if (ranks > GetParam().max_ranks) return;
-  run_ranks({ranks, GetParam().shared_memory}, [&](ProcessGroup& group) {
-    const auto real = GetParam().make(group, reproducible);
+  const auto count = static_cast<int>(ranks.hosts.size());
+  if (count > GetParam().max_ranks) return;
+  run_ranks({count, GetParam().shared_memory, ranks.hosts}, [&](ProcessGroup& group) {
+    const Mesh mesh = Mesh::by_node(ranks.hosts, group.rank(), ranks.replicas);
+    const auto real = GetParam().make(group, {reproducible, mesh});
     Spy spy;
     SpyingBackend backend(*real, spy);
     body(backend, spy);

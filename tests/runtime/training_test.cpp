@@ -75,7 +75,10 @@ class Job {
   ~Job() { runtime.drain(); }
 
   void backward() {
-    for (const MicroBatch& batch : batches) model.forward_backward(batch, loss_, 1);
+    for (const MicroBatch& batch : batches) {
+      if (&batch == &batches.back()) runtime.begin_last_pass();
+      model.forward_backward(batch, loss_, 1);
+    }
   }
   double loss() {
     runtime.compute().fill(loss_.data, 0, loss_.bytes());
@@ -134,7 +137,8 @@ double update_error(const Weights& actual, const Weights& expected, const Weight
 
 class TrainingTest : public ShardedTest {
  protected:
-  Weights trained(int ranks, const Recipe& setup, const std::string& ignored_event = "") const {
+  Weights trained(const Ranks& ranks, const Recipe& setup,
+                  const std::string& ignored_event = "") const {
     Weights result;
     on_ranks(
         ranks,
@@ -203,15 +207,32 @@ TEST_P(TrainingTest, AnyNumberOfRanksTrainsAsOne) {
   }
 }
 
+TEST_P(TrainingTest, ReplicasAndWholeGradientsTrainAsOne) {
+  Recipe setup{.config = every_feature(), .micro_batches = 7, .steps = 0};
+  const Weights start = trained(1, setup);
+  setup.steps = 2;
+  const Weights expected = trained(1, setup);
+  for (const Ranks& ranks : {Ranks(3), Ranks({0, 0, 0}, 3), Ranks({0, 1, 2, 0, 1, 2}, 3)}) {
+    for (const bool whole : {false, true}) {
+      setup.runtime = {.poison_slots = true, .delay_seed = 1, .keep_gradients = whole};
+      setup.model.keep_weights = whole;
+      EXPECT_LT(update_error(trained(ranks, setup), expected, start), 1e-3)
+          << ranks.hosts.size() << " ranks, " << ranks.replicas << " replicas, " << whole;
+    }
+  }
+}
+
 TEST_P(TrainingTest, ReproducibleRunsHaveTheSameBitsOnAnyNumberOfRanks) {
   for (const DType dtype : {DType::kF32, DType::kBF16}) {
     Recipe setup{.config = every_feature(),
                  .runtime = {.reproducible = true},
                  .micro_batches = 4,
                  .steps = 2};
-    setup.model.dtype = dtype;
+    setup.model.dtype = setup.runtime.reduce_dtype = dtype;
     const Weights expected = trained(1, setup);
-    for (const int ranks : {2, 3}) EXPECT_EQ(trained(ranks, setup), expected) << ranks << " ranks";
+    for (const Ranks& ranks : {Ranks(2), Ranks(3), Ranks({0, 0, 1, 1}, 1)}) {
+      EXPECT_EQ(trained(ranks, setup), expected) << ranks.hosts.size() << " ranks";
+    }
   }
 }
 

@@ -12,11 +12,15 @@
 
 namespace flatshard::test {
 
+struct DeviceSetup {
+  bool reproducible = false;  // Gradients must be summed in rank order.
+  std::optional<Mesh> mesh = {};
+};
+
 struct TestDevice {
   std::string name;
-  // Every rank calls it together, each on a thread of its own. With `reproducible`, gradients must
-  // be summed in rank order.
-  std::function<std::unique_ptr<Backend>(ProcessGroup& group, bool reproducible)> make;
+  // Every rank calls it together, each on a thread of its own.
+  std::function<std::unique_ptr<Backend>(ProcessGroup& group, const DeviceSetup& setup)> make;
   std::string why_skipped = {};  // Empty if it can run here.
   bool shared_memory = true;     // Whether its ranks are told that they may share memory.
   int max_ranks = 8;             // In one process. Tests leave out larger groups.

@@ -76,8 +76,8 @@ class ThreadGroup final : public ProcessGroup {
     }
   }
   void exchange(std::span<const Message> sends, std::span<const Message> receives) override {
-    for (const auto& [peer, bytes] : sends) post_.send({1, rank_, peer}, bytes);
-    for (const auto& [peer, bytes] : receives) post_.receive({1, peer, rank_}, bytes);
+    for (const auto& [peer, bytes, on] : sends) post_.send({1 + on, rank_, peer}, bytes);
+    for (const auto& [peer, bytes, on] : receives) post_.receive({1 + on, peer, rank_}, bytes);
   }
   [[noreturn]] void abort() override { std::abort(); }
 

@@ -11,6 +11,7 @@ namespace flatshard::cpu::FLATSHARD_ISA {
 
 void run(const op::ColumnSum& op);
 void run(const op::Convert& op);
+void run(const op::AddTerms& op);
 void run(const op::Embedding& op);
 void run(const op::EmbeddingBackward& op);
 void run(const op::RmsNorm& op);

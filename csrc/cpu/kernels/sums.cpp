@@ -45,6 +45,18 @@ void run(const op::ColumnSum& op) {
   });
 }
 
+void run(const op::AddTerms& op) {
+  with_type_of(op.out, [&]<class T>(T) {
+    T* out = op.out.row<T>();
+    const Tensor terms = op.terms;
+    for_each_vector(terms.cols, [=, accumulate = op.accumulate](int64_t i, int64_t n) {
+      Vec sum = accumulate ? load(out + i, n) : Vec{};
+      for (int64_t r = 0; r < terms.rows; ++r) sum += load(terms.row<BFloat16>(r) + i, n);
+      store(out + i, sum, n);
+    });
+  });
+}
+
 void run(const op::Sum& op) {
   constexpr int64_t kShare = 512 * op::Sum::kBlock;
   const int64_t shares = ceil_div(op.x.cols, kShare);

@@ -47,6 +47,26 @@ struct Wire {
     if (!mesh.complete(messages)) hang(ncclRemoteError);
   }
 
+  // A rank's messages to itself match in order, as those to any other do.
+  void point_to_point(const std::vector<Transfer>& messages) {
+    std::vector<Transfer> others;
+    std::array<std::vector<std::span<std::byte>>, 2> own;
+    for (const Transfer& message : messages) {
+      message.peer == rank ? own[message.sends].push_back(message.bytes)
+                           : others.push_back(message);
+    }
+    if (own[0].size() != own[1].size()) die("a message to the rank itself has no other end");
+    for (size_t i = 0; i < own[0].size(); ++i) {
+      const auto to = own[0][i];
+      const auto from = own[1][i];
+      if (to.size() != from.size() || overlap(to.data(), to.size(), from.data(), from.size())) {
+        die("a message to the rank itself changes its size, or overlaps itself");
+      }
+      std::memcpy(to.data(), from.data(), to.size());
+    }
+    exchange(Kind::kPointToPoint, others);
+  }
+
   // Sends `outgoing(peer)` to each other rank, and receives into `incoming(peer)`.
   void with_all(Kind kind, size_t bytes, const auto& outgoing, const auto& incoming) {
     std::vector<Transfer> messages;
@@ -262,8 +282,8 @@ ncclResult_t ncclGroupEnd() {
   if (group.depth == 0) return refuse(ncclInvalidUsage, "a group ends that has not begun");
   if (--group.depth > 0 || group.messages.empty()) return ncclSuccess;
   const Group ended = std::exchange(group, {});
-  return ended.communicator->queue(
-      ended.stream, [ended](Wire& wire) { wire.exchange(Kind::kPointToPoint, ended.messages); });
+  return ended.communicator->queue(ended.stream,
+                                   [ended](Wire& wire) { wire.point_to_point(ended.messages); });
 }
 
 // Outside a group, two ranks that both send first would wait for each other.
@@ -271,8 +291,7 @@ static ncclResult_t add_to_group(const void* data, size_t bytes, bool sends, int
                                  ncclComm_t communicator, cudaStream_t stream) {
   const Wire& wire = *communicator->wire;
   std::byte* reached = reach(data, bytes);
-  if (group.depth == 0 || reached == nullptr || peer < 0 || peer >= wire.size ||
-      peer == wire.rank) {
+  if (group.depth == 0 || reached == nullptr || peer < 0 || peer >= wire.size) {
     return refuse(ncclInvalidArgument, "a message is in no group, overruns or has no such peer");
   }
   group.communicator = communicator;

@@ -102,6 +102,7 @@ class Job:
         self.device, self.folder = device, folder
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.mesh = init_device_mesh(device, (self.size,))
+        self.meshes = {}  # Of two dimensions, by their replicas.
         torch.backends.cudnn.allow_tf32 = False
 
     def needs_ranks(self, count):

@@ -7,7 +7,7 @@ import flatshard
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from pytorch.harness import (
     BF16,
@@ -206,11 +206,10 @@ def mesh_of_some_ranks(job):
 
 def what_is_not_implemented_is_refused_by_name(job):
     refused = {
-        "2 dimensions": {"mesh": init_device_mesh(job.device, (1, job.size))},
         "CPUOffloadPolicy": {"offload_policy": flatshard.CPUOffloadPolicy()},
         "reshard_after_forward as a number": {"reshard_after_forward": 2},
         "shard_placement_fn": {"shard_placement_fn": lambda parameter: None},
-        "reduce_dtype": {"mp_policy": flatshard.MixedPrecisionPolicy(None, torch.bfloat16)},
+        "reduce_dtype": {"mp_policy": flatshard.MixedPrecisionPolicy(None, torch.float16)},
     }
     for name, options in refused.items():
         with raises(name, NotImplementedError):

@@ -20,8 +20,8 @@ class DLTensor(ctypes.Structure):
     _fields_ = (("data", ctypes.c_void_p), ("device_type", ctypes.c_int32))
 
 
-def start_on_gpu(ranks, gpu, timeout_s):
-    job = _native.Job.start(ranks, ranks.rank, timeout_s)
+def start_on_gpu(ranks, gpu, timeout_s, replicas):
+    job = _native.Job.start(ranks, ranks.rank, timeout_s, replicas)
     assert job.describe().startswith("cuda")
     job.follow_stream(0)
     return job

@@ -17,6 +17,7 @@ OVER_MESSAGES = ("weights_tied_across_units", "ranks_use_different_parameters", 
         ("none", 1, ("graphs", "interface", "tensors", "failures", "ecosystem")),
         ("torchrun", 2, ("graphs", "saving", "transformers_t5")),
         ("mpirun", 3, CORE),
+        ("mpirun", 4, ("hybrid",)),
         ("tcp", 2, OVER_MESSAGES),
     ],
 )
@@ -28,7 +29,12 @@ def test_scenarios(launcher, ranks, selection):
 def test_the_cuda_back_end_on_its_stand_ins():
     adamw = ("fused_adamw_is_torchs", "fused_adamw_keeps_the_cast_right")
     mistakes = ("next_step_is_right_after_an_exception", "ranks_build_different_models")
-    check("mpirun", 2, "standin", (*OVER_MESSAGES, "bf16_compute", *adamw, *mistakes))
+    check(
+        "mpirun",
+        2,
+        "standin",
+        (*OVER_MESSAGES, "bf16_compute", "gradients_travel_as_bf16", *adamw, *mistakes),
+    )
 
 
 def check(launcher, ranks, device, selection):

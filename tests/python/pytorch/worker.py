@@ -14,7 +14,16 @@ import torch.distributed as dist
 
 from pytorch.harness import Job, Skip
 
-FILES = ("graphs", "interface", "optimizers", "tensors", "saving", "failures", "ecosystem")
+FILES = (
+    "graphs",
+    "interface",
+    "optimizers",
+    "tensors",
+    "saving",
+    "hybrid",
+    "failures",
+    "ecosystem",
+)
 
 
 def scenarios(selection):
