@@ -97,7 +97,7 @@ _lock = threading.Lock()  # Backward has a thread of its own, and a job has one 
 def _job(device: torch.device) -> _native.Job:
     """Kernels need no other rank, so they have a job of their own whether or not we are sharded."""
     job = _native.Job.start(
-        _native.lone_group(), device.index if device.type == "cuda" else -1, 600
+        _native.lone_group(), device.index if device.type == "cuda" else -1, 600, 1
     )
     atexit.register(job.close)
     return job
