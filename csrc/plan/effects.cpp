@@ -26,7 +26,10 @@ Effects effects(const op::Matmul& op) {
   return {"Matmul",
           {out("out", op.out), in("a", op.a), in("b", op.b), in("addend", op.addend),
            in("bias", op.bias)},
-          {Action::kMatmul, op.a.dtype, 2 * real(op.a.size()) * real(op.out.cols)}};
+          {.action = Action::kMatmul,
+           .dtype = op.a.dtype,
+           .flops = 2 * real(op.a.size()) * real(op.out.cols),
+           .shape = {op.out.rows, op.out.cols}}};
 }
 
 Effects effects(const op::ColumnSum& op) {

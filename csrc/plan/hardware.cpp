@@ -13,10 +13,10 @@ namespace {
 constexpr double kMebibyte = 1 << 20;
 
 // From tests/plan/fit_a100.py, which fits them to six published runs of Llama 2 7B on A100s.
-constexpr double kMatmulShare = 0.702;  // Of the peak.
-constexpr double kA100Network = 70.9e9;
-constexpr double kNetworkHopSeconds = 9.77e-6;
-constexpr double kInterference = 0.275;
+constexpr double kMatmulShare = 0.716;  // Of the peak.
+constexpr double kA100Network = 73.3e9;
+constexpr double kNetworkHopSeconds = 11.5e-6;
+constexpr double kInterference = 0.262;
 
 // Assumed.
 constexpr double kLinkShare = 0.8;            // Of the stated bandwidth of memory or of a link.
@@ -27,6 +27,7 @@ constexpr double kReservedBytes = 2560 * kMebibyte;
 struct Gpu {
   const char* name;
   double mebibytes;
+  double multiprocessors;
   double bf16_flops;  // Dense.
   double fp32_flops;  // Without tensor cores.
   double memory_bytes_per_s;
@@ -35,10 +36,10 @@ struct Gpu {
 };
 
 constexpr auto kGpus = std::to_array<Gpu>({
-    {"a100", 81920, 312e12, 19.5e12, 2.0e12, 300e9, kA100Network},
-    {"h100", 81559, 990e12, 67e12, 3.35e12, 450e9, kLinkShare * 400e9},
-    {"h200", 143771, 990e12, 67e12, 4.8e12, 450e9, kLinkShare * 400e9},
-    {"b200", 183359, 2250e12, 75e12, 8e12, 900e9, kLinkShare * 400e9},
+    {"a100", 81920, 108, 312e12, 19.5e12, 2.0e12, 300e9, kA100Network},
+    {"h100", 81559, 132, 990e12, 67e12, 3.35e12, 450e9, kLinkShare * 400e9},
+    {"h200", 143771, 132, 990e12, 67e12, 4.8e12, 450e9, kLinkShare * 400e9},
+    {"b200", 183359, 148, 2250e12, 75e12, 8e12, 900e9, kLinkShare * 400e9},
 });
 
 Hardware node_of_eight(const Gpu& gpu) {
@@ -53,6 +54,7 @@ Hardware node_of_eight(const Gpu& gpu) {
           .reserved_bytes = kReservedBytes,
           .memory_bytes_per_s = memory,
           .kernel_seconds = 3e-6,
+          .multiprocessors = gpu.multiprocessors,
           .fp32 = rates(gpu.fp32_flops, kPlainAttentionShare),
           .bf16 = rates(gpu.bf16_flops, kAttentionShare),
           .node = {nvlink, nvlink, 2e-6, kInterference},
@@ -99,7 +101,8 @@ std::vector<Hardware::Field> Hardware::fields() {
                          {"memory_bytes", &memory_bytes, false},
                          {"reserved_bytes", &reserved_bytes, true},
                          {"memory_bytes_per_s", &memory_bytes_per_s, false},
-                         {"kernel_seconds", &kernel_seconds, true}};
+                         {"kernel_seconds", &kernel_seconds, true},
+                         {"multiprocessors", &multiprocessors, true}};
   for (const auto& [table, r] : {std::pair{std::string("fp32."), &fp32}, {"bf16.", &bf16}}) {
     all.push_back({table + "peak_flops", &r->peak_flops, false});
     all.push_back({table + "matmul_flops", &r->matmul_flops, false});

@@ -35,7 +35,8 @@ struct Hardware {
   double memory_bytes = 0;    // Of a GPU. On the CPU it is a host's, which its ranks share.
   double reserved_bytes = 0;  // Of a rank's memory, for the driver, NCCL and the libraries.
   double memory_bytes_per_s = 0;
-  double kernel_seconds = 0;  // Added to every kernel.
+  double kernel_seconds = 0;   // Added to every kernel.
+  double multiprocessors = 0;  // Of a GPU. 0 if products are not to be counted in waves.
   Rates fp32 = {};
   Rates bf16 = {};
   Link node = {};

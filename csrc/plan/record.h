@@ -1,6 +1,7 @@
 // All that one rank queued, in the order in which the host queued it. A plain value.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <map>
 #include <string>
@@ -65,6 +66,7 @@ struct Work {
   double flops = 0;
   double bytes = 0;  // Moved to and from memory, or a collective's whole operand.
   Traffic traffic = {};
+  std::array<int64_t, 2> shape = {};  // Of a product's result.
 };
 
 inline constexpr int kHostStream = 0;

@@ -5,6 +5,8 @@
 #include <cmath>
 #include <deque>
 
+#include "core/arithmetic.h"
+
 namespace flatshard::plan {
 namespace {
 
@@ -18,6 +20,17 @@ struct Task {
   const Link* link;  // Null unless it has peers.
   bool started = false;
 };
+
+// A GPU computes a product in waves of one 256 x 128 tile for each multiprocessor, and a wave that
+// is partly empty takes as long as a full one. Small products get smaller tiles, hence the limit.
+double wave_factor(const Work& work, double multiprocessors) {
+  if (multiprocessors == 0) return 1;
+  const auto [rows, cols] = work.shape;
+  const int64_t tiles = std::min(ceil_div(rows, 256) * ceil_div(cols, 128),
+                                 ceil_div(rows, 128) * ceil_div(cols, 256));
+  const double waves = std::ceil(static_cast<double>(tiles) / multiprocessors);
+  return std::min(2.0, waves * multiprocessors * 256 * 128 / static_cast<double>(rows * cols));
+}
 
 const Link* link_of(const Work& work, const Hardware& hardware) {
   const Traffic& traffic = work.traffic;
@@ -76,7 +89,8 @@ double seconds_for(const Work& work, const Hardware& hardware, int node_ranks) {
   const double streaming = hardware.kernel_seconds + work.bytes / hardware.memory_bytes_per_s;
   switch (work.action) {
     case Action::kMatmul:
-      return hardware.kernel_seconds + work.flops / rates.matmul_flops +
+      return hardware.kernel_seconds +
+             work.flops * wave_factor(work, hardware.multiprocessors) / rates.matmul_flops +
              work.bytes / rates.matmul_bytes_per_s;
     case Action::kAttention:
       return hardware.kernel_seconds + work.flops / rates.attention_flops;

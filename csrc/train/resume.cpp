@@ -195,6 +195,9 @@ RunIdentity identify_run(const TrainOptions& o, const Inputs& inputs, const Batc
                       {"--weight-decay", text(o.adamw.weight_decay)},
                       {"--clip", text(o.adamw.clip)},
                       {"--dtype", text(name_of(o.dtype))},
+                      {"--reduce-dtype", text(name_of(o.reduce_dtype))},
+                      {"--zero", text(o.zero)},
+                      {"--replicas", text(o.device.replicas)},
                       {"--reproducible", text(o.device.reproducible)},
                       {"the number of ranks", text(plan.ranks)}};
   return {inputs.model.config_json, std::move(fixed), std::move(adjustable),
