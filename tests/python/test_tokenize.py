@@ -2,11 +2,15 @@
 
 import bz2
 import gzip
+import hashlib
 import json
 import lzma
+import os
 import random
 import signal
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pyarrow
@@ -217,6 +221,37 @@ def test_the_command_writes_what_train_reads(space):
     job = Job(space.folder, vocab_size=300)
     write_tokens(job.data, space.expected([text])[0])
     assert losses(job.train("tokenized", data=space.out)) == losses(job.train())
+
+
+@pytest.mark.parametrize("status", [404, 403])
+def test_a_mirror_of_the_hub_may_lack_a_file_but_not_withhold_it(space, status):
+    files = {"tokenizer.json": space.tokenizer.to_str(), "config.json": '{"eos_token_id": 1}'}
+
+    class Mirror(BaseHTTPRequestHandler):
+        def do_GET(self):
+            name = self.path.split("/")[-1]
+            body = files.get(name, "").encode()
+            self.send_response(200 if name in files else status)
+            self.send_header("X-Repo-Commit", "0" * 40)
+            self.send_header("ETag", hashlib.sha1(body).hexdigest())
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        do_HEAD = do_GET
+
+    arguments = space.arguments(space.write("a", "some text"), "--tokenizer", "some/model")
+    words = [sys.executable, "-m", "flatshard", "tokenize", *arguments]
+    with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        settings = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "NO_PROXY": "*"}
+        settings |= {"HF_HOME": str(space.folder / "cache"), "HF_HUB_DISABLE_TELEMETRY": "1"}
+        settings |= {"PYTHONPATH": os.environ["PYTHONPATH"]}
+        if status == 404:
+            assert "each ended by <eos> (id 1)" in succeed(words, env=settings).stdout
+        else:
+            assert "the Hub gave no tokenizer_config.json" in refusal(words, env=settings)
+        server.shutdown()
 
 
 def test_a_missing_library_names_the_extra(space):

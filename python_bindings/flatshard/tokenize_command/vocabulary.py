@@ -26,6 +26,10 @@ def on_hub(repository: str) -> Finder:
             unreachable = isinstance(error, LocalEntryNotFoundError)
             if isinstance(error, EntryNotFoundError) and not unreachable:
                 return None
+            # A mirror's 404 lacks the header by which the library tells an absent file.
+            response = getattr(error.__cause__ or error, "response", None)
+            if name != "tokenizer.json" and getattr(response, "status_code", None) == 404:
+                return None
             reason = " ".join(str(error).split())
             raise TokenizeError(
                 f"--tokenizer {repository} is no file or folder, and the Hub gave no {name} for "
