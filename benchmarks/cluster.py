@@ -37,7 +37,7 @@ for host; do
   echo $address $host >> hosts
   touch $host.net $host.uts
   unshare --net=$host.net --uts=$host.uts sh -ec "
-    echo $host > /proc/sys/kernel/hostname
+    hostname $host
     echo 0 > /proc/sys/net/ipv4/tcp_early_retrans
     ip link set dev lo up
     ip link add name eth0 mtu 9000 up type veth peer name $host mtu 9000 netns 1
