@@ -33,6 +33,7 @@ CpuCommunicator::CpuCommunicator(ProcessGroup& group, Route route, Fault& fault,
     const int peer = (team_.index + step) % team_.size();
     (node_ != nullptr && node_->has_peer(team_.ranks[peer]) ? near_ : far_).push_back(peer);
   }
+  places_.reserve(near_.size() + 1);
   sends_.resize(far_.size());
   receives_.resize(far_.size());
   if (!far_.empty()) staging_.resize(kStagingSize);
@@ -137,15 +138,10 @@ void CpuCommunicator::gather_now(Tensor whole, Tensor shard, const char* kind, c
   auto* own_part = static_cast<std::byte*>(part(team_.index).data);
   enter(kind, label, whole);
 
-  // Piece by piece, so that the shard is read from memory once however many copies are made.
-  constexpr size_t kPiece = size_t{256} << 10;
-  for (size_t done = 0; done < mine.size(); done += kPiece) {
-    const size_t count = std::min(kPiece, mine.size() - done);
-    for (const int peer : near_) {
-      std::memcpy(operand_of(peer) + team_.index * mine.size() + done, &mine[done], count);
-    }
-    if (own_part != mine.data()) std::memcpy(own_part + done, &mine[done], count);
-  }
+  places_.clear();
+  for (const int peer : near_) places_.push_back(operand_of(peer) + team_.index * mine.size());
+  if (own_part != mine.data()) places_.push_back(own_part);
+  simd_.copy_to_all(places_, mine);
   if (node_ != nullptr) node_->finish();
 
   for (size_t i = 0; i < far_.size(); ++i) {

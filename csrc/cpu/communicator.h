@@ -59,6 +59,7 @@ class CpuCommunicator final : public Communicator {
   // Used by one collective at a time.
   std::vector<std::byte*> operands_;  // By rank in the job.
   std::vector<const float*> terms_;
+  std::vector<std::byte*> places_;  // Where a gather copies to.
   std::vector<Message> sends_;
   std::vector<Message> receives_;
   std::vector<Call> calls_;  // By member. Empty unless calls are compared by messages.

@@ -1,5 +1,6 @@
 #include "cpu/matmul.h"
 
+#include <algorithm>
 #include <array>
 #include <dnnl.hpp>
 #include <map>
@@ -98,6 +99,40 @@ class Plans {
   std::map<Key, Plan> plans_;
 };
 
+// Note [Crowded rows]. With AVX2, oneDNN 2 does not pack the right side of a product of few rows.
+// It walks down its columns where they lie, and rows that are a multiple of 2 KiB apart then evict
+// each other from the cache, which halves the speed. A copy with spaced rows costs far less.
+constexpr int64_t kRowSpacing = 16;  // Floats.
+constexpr int64_t kPanelRows = 256;
+
+bool has_crowded_rows(const op::Matmul& op) {
+  static const bool unpacked =
+      DNNL_VERSION_MAJOR == 2 && dnnl::get_effective_cpu_isa() == dnnl::cpu_isa::avx2;
+  const int64_t m = op.out.rows;
+  const int64_t n = op.out.cols;
+  return unpacked && !op.transpose_a && !op.transpose_b && op.b.stride % 512 == 0 && m >= 16 &&
+         m * n < 264 * (m + n);
+}
+
+Tensor spaced(float* data, int64_t rows, int64_t cols) {
+  return Tensor::matrix(data, DType::kF32, rows, cols + kRowSpacing).slice_cols(0, cols);
+}
+
+// The right side passes through the cache a panel at a time.
+void run_by_panels(Plans& plans, const op::Matmul& op, const SimdKernels& simd) {
+  float* space = scratch(Scratch::kShared, kPanelRows * (op.b.cols + kRowSpacing));
+  op::Matmul part = op;
+  for (int64_t first = 0; first < op.b.rows; first += kPanelRows) {
+    const int64_t rows = std::min(kPanelRows, op.b.rows - first);
+    part.a = op.a.slice_cols(first, rows);
+    part.b = spaced(space, rows, op.b.cols);
+    simd.run(op::Convert{part.b, op.b.slice_rows(first, rows)});
+    plans.run(part);
+    part.addend = op.out;
+    part.bias = {};
+  }
+}
+
 }  // namespace
 
 bool has_bf16_matmul() {
@@ -108,22 +143,30 @@ bool has_bf16_matmul() {
 void matmul(const op::Matmul& op, const SimdKernels& simd, bool native_bf16) {
   thread_local Plans plans;
   op::Matmul call = op;
+  const bool crowded = has_crowded_rows(op);
   if (op.a.dtype == DType::kBF16 && !native_bf16) {
-    float* free =
-        scratch(Scratch::kShared, op.a.size() + op.b.size() + op.out.size() + op.bias.size());
+    const int64_t spacing = crowded ? op.b.rows * kRowSpacing : 0;
+    float* free = scratch(Scratch::kShared,
+                          op.a.size() + op.b.size() + spacing + op.out.size() + op.bias.size());
     const auto wide = [&](Tensor narrow) {
       return Tensor::matrix(std::exchange(free, free + narrow.size()), DType::kF32, narrow.rows,
                             narrow.cols);
     };
-    for (Tensor* input : {&call.a, &call.b, &call.bias}) {
-      if (!*input) continue;
-      const Tensor narrow = std::exchange(*input, wide(*input));
-      simd.run(op::Convert{*input, narrow});
-    }
+    call.a = wide(op.a);
+    call.b = crowded ? spaced(free, op.b.rows, op.b.cols) : wide(op.b);
+    if (crowded) free += op.b.size() + spacing;
+    if (op.bias) call.bias = wide(op.bias);
     if (op.out.dtype == DType::kBF16) call.out = wide(op.out);
+    simd.run(op::Convert{call.a, op.a});
+    simd.run(op::Convert{call.b, op.b});
+    if (op.bias) simd.run(op::Convert{call.bias, op.bias});
   }
   if (op.addend && op.addend.data != call.out.data) simd.run(op::Convert{call.out, op.addend});
-  plans.run(call);
+  if (crowded && op.a.dtype == DType::kF32) {
+    run_by_panels(plans, call, simd);
+  } else {
+    plans.run(call);
+  }
   if (call.out.data != op.out.data) simd.run(op::Convert{op.out, call.out});
 }
 

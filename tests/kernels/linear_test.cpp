@@ -54,6 +54,29 @@ TEST_P(KernelTest, Matmul) {
   }
 }
 
+// Rows that are 2 KiB apart take a path of their own on some CPUs, in panels of 256.
+TEST_P(KernelTest, MatmulWithCrowdedRows) {
+  for (const DType dtype : kComputeTypes) {
+    const Matrix a = random(17, 259, dtype);
+    const Matrix b = random(259, 11, dtype);
+    const Matrix addend = random(17, 11, dtype);
+    const Matrix bias = random(1, 11, dtype);
+    const Tensor crowded = blank(b.rows, 512, dtype, true).slice_cols(0, b.cols);
+    run(op::Convert{crowded, put(b, dtype)});
+    for (const bool extras : {false, true}) {
+      op::Matmul product{blank(a.rows, b.cols, dtype), put(a, dtype), crowded};
+      if (extras) product.addend = put(addend, dtype);
+      if (extras) product.bias = put(bias, dtype);
+      run(product);
+      EXPECT_TRUE(holds(product.out, Matrix(a.rows, b.cols, [&](int64_t r, int64_t c) {
+                          double sum = extras ? addend(r, c) + bias(0, c) : 0;
+                          for (int64_t i = 0; i < a.cols; ++i) sum += a(r, i) * b(i, c);
+                          return sum;
+                        })));
+    }
+  }
+}
+
 TEST_P(KernelTest, ColumnSum) {
   for (const DType dtype : kComputeTypes) {
     for (const auto& [rows, cols] : {std::pair{1, 1}, {37, 19}, {131, 264}}) {

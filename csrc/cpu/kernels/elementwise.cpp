@@ -1,4 +1,6 @@
 // Conversion, RoPE and SwiGLU: each output depends on one or two inputs of its row.
+#include <algorithm>
+
 #include "cpu/kernels/operations.h"
 
 namespace flatshard::cpu::FLATSHARD_ISA {
@@ -16,6 +18,22 @@ void run(const op::Convert& op) {
       });
     });
   });
+}
+
+void copy_to_all(std::span<std::byte* const> places, std::span<const std::byte> from) {
+  constexpr size_t kLine = 64;
+  const size_t whole = from.size() / kLine * kLine;
+  for (size_t i = 0; i < whole; i += kLine) {
+    for (std::byte* place : places) {
+#pragma GCC unroll 4
+      for (size_t at = i; at < i + kLine; at += sizeof(Bits)) {
+        Bits bits;
+        std::memcpy(&bits, &from[at], sizeof bits);
+        std::memcpy(place + at, &bits, sizeof bits);
+      }
+    }
+  }
+  for (std::byte* place : places) std::ranges::copy(from.subspan(whole), place + whole);
 }
 
 void run(const op::Rope& op) {

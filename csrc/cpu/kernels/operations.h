@@ -28,6 +28,7 @@ void run(const op::Clock& op);
 void run(const op::AdamWPrepare& op);
 void run(const op::AdamW& op);
 void add_terms(float* out, std::span<const float* const> terms, int64_t size, bool accumulate);
+void copy_to_all(std::span<std::byte* const> places, std::span<const std::byte> from);
 
 // Calls `body` with a value of the C++ type of `tensor`, which is fp32 or bf16.
 template <class Body>

@@ -15,6 +15,6 @@ void run_any(const Operation& operation) { std::visit(Runner{}, operation); }
 
 }  // namespace
 
-const SimdKernels kKernels{run_any, add_terms};
+const SimdKernels kKernels{run_any, add_terms, copy_to_all};
 
 }  // namespace flatshard::cpu::FLATSHARD_ISA
