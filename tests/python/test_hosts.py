@@ -1,15 +1,19 @@
 """Jobs across hosts, which are network namespaces: shared memory within one, TCP between them."""
 
+import json
 import subprocess
 import time
 
 import pytest
-from support import Job, checkpoints, losses, outcome, succeed
+from safetensors.numpy import load_file
+from support import Job, checkpoints, command, losses, outcome, succeed
 
 from benchmarks.cluster import NoClusterError, make_cluster
 
 ROUND_ROBIN = ("--map-by", "node")
 NO_PAUSE = ("--mca", "odls_base_sigkill_timeout", "0")  # Between mpirun's signals to its ranks.
+BF16 = {"reduce_dtype": "bf16"}
+EXACT, ROUNDED = 2e-6, 2e-4  # Of a loss, with gradients that travel as fp32 and as bf16.
 
 
 @pytest.fixture
@@ -26,11 +30,54 @@ def job(tmp_path):
     return Job(tmp_path)
 
 
-@pytest.mark.parametrize(("ranks", "mapping"), [((2, 2, 2), ()), ((2, 1, 3), ROUND_ROBIN)])
-def test_hosts_give_the_losses_of_one_rank(cluster, job, ranks, mapping):
-    done = succeed(cluster.mpirun(ranks, *mapping) + job.command())
+@pytest.mark.parametrize(
+    ("options", "tolerance"), [({}, EXACT), ({"replicas": 3}, EXACT), (BF16, ROUNDED)]
+)
+def test_uneven_hosts_give_the_losses_of_one_rank(cluster, job, options, tolerance):
+    done = succeed(cluster.mpirun((2, 1, 3), *ROUND_ROBIN) + job.command(**options))
     assert "shared memory and messages" in done.stdout + done.stderr
-    assert losses(job.out) == pytest.approx(losses(job.train("alone")), rel=2e-6)
+    assert losses(job.out) == pytest.approx(losses(job.train("alone")), rel=tolerance)
+
+
+def counted_bytes(cluster, job, mapping, options):
+    """What a steady step puts on the links: two more steps, on the same start and end."""
+    totals = []
+    for name, steps in [("short", 1), ("run", 3)]:
+        before = cluster.payload()
+        words = job.command(out=job.folder / name, steps=steps, **options)
+        succeed(cluster.mpirun((2, 2, 2), *mapping) + words)
+        totals.append(cluster.payload() - before)
+    return (totals[1] - totals[0]) / 2
+
+
+def planned_bytes(job, options):
+    hardware = job.folder / "hosts.toml"
+    link = "gather_bytes_per_s = 1e8\nreduce_bytes_per_s = 1e8"
+    hardware.write_text(f'base = "cpu"\nranks_per_node = 2\n[network]\n{link}\n')
+    words = command("plan", "--ranks", 6, model=job.model, hardware=hardware, json=True, **options)
+    return json.loads(succeed(words).stdout)["network_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("mapping", "options", "tolerance"),
+    [
+        ((), {}, EXACT),
+        ((), {"zero": 1}, EXACT),
+        (ROUND_ROBIN, {"replicas": 3}, EXACT),
+        (ROUND_ROBIN, {"replicas": 3, **BF16}, ROUNDED),
+        (ROUND_ROBIN, BF16, ROUNDED),
+    ],
+)
+def test_three_hosts_send_the_planned_bytes(cluster, tmp_path, mapping, options, tolerance):
+    job = Job(tmp_path, hidden_size=96, intermediate_size=203)
+    batch = {"seq_len": 13, "global_batch": 12, "micro_batch": 1}
+    counted = counted_bytes(cluster, job, mapping, batch | options)
+    assert counted == pytest.approx(planned_bytes(job, batch | options), rel=0.03)
+    assert losses(job.out) == pytest.approx(losses(job.train("alone", steps=3, **batch)), tolerance)
+    if "replicas" in options:  # Only gradients leave a host: two thirds of them, twice.
+        weights = load_file(job.out / "model" / "model.safetensors").values()
+        width = 2 if "reduce_dtype" in options else 4
+        assert counted == pytest.approx(4 * width * sum(each.size for each in weights), rel=0.03)
 
 
 @pytest.mark.parametrize("host", ["host0", "host1"])  # mpirun is on the first.
