@@ -6,14 +6,13 @@ Leave the machine otherwise idle while it runs. For GPUs, see `--device cuda --h
 """
 
 import argparse
-import os
-import signal
 import sys
 import tempfile
 from pathlib import Path
 
 from benchmarks import machine, report
 from benchmarks.checks import check_losses, check_traffic
+from benchmarks.command_line import add_program, at_least, run_main, say
 from benchmarks.contenders import run_round
 from benchmarks.errors import BenchmarkError
 from benchmarks.gpu import command as on_gpus
@@ -31,23 +30,24 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     add = parser.add_argument
-    add("--program", type=Path, default="build/release/bin/flatshard", help="flatshard's path")
+    add_program(parser)
     add("--workloads", nargs="+", choices=WORKLOADS, default=DEFAULT_WORKLOADS, help="what to run")
     add("--dtypes", nargs="+", choices=DTYPES, default=DTYPES, help="of weights and activations")
-    add("--rounds", type=int, default=2, help="launches of each contender on each workload")
-    add("--steps", type=int, default=5, help=f"a launch; the first {WARMUP_STEPS} are not timed")
-    add("--host-time-steps", type=int, default=20, help="on 48 tiny blocks; 0 leaves that out")
+    add("--rounds", type=at_least(1), default=2, help="launches of each contender on each workload")
+    add(
+        "--steps",
+        type=at_least(WARMUP_STEPS + 1),
+        default=5,
+        help=f"a launch; the first {WARMUP_STEPS} are not timed",
+    )
+    add(
+        "--host-time-steps",
+        type=at_least(0),
+        default=20,
+        help="on 48 tiny blocks; 0 leaves that out",
+    )
     add("--out", type=Path, default="build/benchmark", help="for results.md, .png and .json")
-    args = parser.parse_args(words)
-    if args.rounds < 1:
-        parser.error(f"--rounds {args.rounds} measures nothing; use 1 or more")
-    if args.steps <= WARMUP_STEPS:
-        parser.error(f"--steps {args.steps} is all warm-up; use {WARMUP_STEPS + 1} or more")
-    if args.host_time_steps < 0:
-        parser.error(f"--host-time-steps {args.host_time_steps} is negative")
-    if not (args.program.is_file() and os.access(args.program, os.X_OK)):
-        parser.error(f"--program {args.program} is not a program; build flatshard or give its path")
-    return args
+    return parser.parse_args(words)
 
 
 def choose_cases(names: list[str], dtypes: list[str], steps: int) -> tuple[list[Case], list[str]]:
@@ -88,7 +88,7 @@ def compare(cases: list[Case], rounds: int, program: Path) -> list[Comparison]:
                 check_traffic(case, result.runs)
                 comparison.rounds.append(result)
                 times = (f"{name} {run.median_ms:.0f} ms" for name, run in result.runs.items())
-                _say(f"round {number + 1}/{rounds}, {case.label}: {', '.join(times)}")
+                say(f"round {number + 1}/{rounds}, {case.label}: {', '.join(times)}")
     return comparisons
 
 
@@ -96,11 +96,11 @@ def on_cpus(words: list[str]) -> None:
     from benchmarks import plot  # Here, so that a GPU host needs no Matplotlib.
 
     args = parse_arguments(words)
-    program = args.program.resolve()
+    program = args.program
     description = machine.describe(program)
     cases, omitted = choose_cases(args.workloads, args.dtypes, args.steps)
     for reason in omitted:
-        _say(f"Not run: {reason}")
+        say(f"Not run: {reason}")
     if not cases:
         raise BenchmarkError("nothing is left to run")
     args.out.mkdir(parents=True, exist_ok=True)
@@ -115,7 +115,7 @@ def on_cpus(words: list[str]) -> None:
     (args.out / "results.md").write_text(markdown)
     plot.draw(comparisons, description, args.out / "results.png")
     print(markdown)
-    _say(f"Wrote results.md, results.png and results.json in {args.out}")
+    say(f"Wrote results.md, results.png and results.json in {args.out}")
 
 
 def main() -> None:
@@ -130,15 +130,5 @@ def main() -> None:
     (on_gpus.main if args.device == "cuda" else on_cpus)(rest + words[own:])
 
 
-def _say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
-
-
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Also end the ranks and clean up.
-    try:
-        main()
-    except (BenchmarkError, OSError) as error:
-        sys.exit(f"benchmark failed: {error}")
-    except KeyboardInterrupt:
-        sys.exit("benchmark interrupted")
+    run_main(main)

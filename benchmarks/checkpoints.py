@@ -7,15 +7,14 @@ import argparse
 import json
 import os
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
+from benchmarks.command_line import add_program, at_least, run_main
 from benchmarks.contenders import flatshard_command
-from benchmarks.errors import BenchmarkError
 from benchmarks.inputs import Inputs, write_inputs
 from benchmarks.launch import launch
 from benchmarks.workloads import WARMUP_STEPS, WORKLOADS, Case
@@ -81,11 +80,11 @@ def scaling(program: Path, scratch: Path) -> Iterator[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.checkpoints", description=__doc__)
-    parser.add_argument("--program", type=Path, default="build/release/bin/flatshard")
-    parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N")
+    add_program(parser)
+    parser.add_argument("--rounds", type=at_least(1), default=3)
     parser.add_argument("--scratch", type=Path, help="a folder on the disk to measure; needs 5 GB")
     args = parser.parse_args()
-    program = args.program.resolve()
+    program = args.program
     with tempfile.TemporaryDirectory(prefix="flatshard-benchmark-", dir=args.scratch) as name:
         scratch = Path(name).resolve()
         for table in (step_costs(program, args.rounds, scratch), scaling(program, scratch)):
@@ -93,7 +92,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (BenchmarkError, OSError) as error:
-        sys.exit(f"benchmark failed: {error}")
+    run_main(main)

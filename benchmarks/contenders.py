@@ -78,6 +78,8 @@ def flatshard_command(program: Path, case: Case, inputs: Inputs, out: Path) -> l
         "--global-batch": case.workload.global_batch,
         "--micro-batch": case.workload.micro_batch,
         "--zero": case.workload.zero,
+        "--replicas": case.workload.replicas,
+        "--reduce-dtype": case.workload.reduce_dtype,
         "--recompute": case.workload.recompute,
         "--lr": case.workload.learning_rate,
         "--schedule": "constant",

@@ -6,7 +6,6 @@ import shlex
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
@@ -15,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.errors import BenchmarkError, DoesNotFitError
 from benchmarks.link import TCP_ONLY, over_link
-from benchmarks.rank import peak_file
+from benchmarks.rank import measured, peak_file
 from benchmarks.workloads import RANKS
 
 _REPOSITORY = Path(__file__).resolve().parent.parent
@@ -41,7 +40,7 @@ def launch(
     full = [*_mpirun(RANKS), "--bind-to", "core"]
     if link_mbit is not None:
         full = over_link([*full, *TCP_ONLY], link_mbit, bytes_file)
-    full += [sys.executable, "-m", "benchmarks.rank", str(folder), *command]
+    full += measured(folder, command)
 
     start = time.perf_counter()
     status, output = _run(full, {**_private(folder), **environment})
@@ -59,9 +58,14 @@ def launch_unbound(
     full = [*_mpirun(ranks), *mpirun_arguments]
     if not any(word.lstrip("-").startswith("bind-to") for word in mpirun_arguments):
         full += ["--bind-to", "none"]
-    for name in (*_ONE_THREAD, *environment):
-        full += ["-x", name]
-    _check(command, *_run([*full, *command], environment))
+    launch_with(full, command, environment)
+
+
+def launch_with(mpirun: list[str], command: list[str], environment: Mapping[str, str]) -> None:
+    """Runs `command` under those words, with the same folder and variables on every host."""
+    exported = [word for name in (*_ONE_THREAD, *environment) for word in ("-x", name)]
+    full = [*mpirun, "--wdir", str(_REPOSITORY), *exported, *command]
+    _check(command, *_run(full, environment))
 
 
 def why_no_link(mbit: int) -> str | None:

@@ -14,6 +14,10 @@ def peak_file(folder: Path, rank: int) -> Path:
     return folder / f"peak_kib.{rank}"
 
 
+def measured(folder: Path, command: list[str]) -> list[str]:
+    return [sys.executable, "-m", "benchmarks.rank", str(folder), *command]
+
+
 def main() -> int:
     folder, *command = sys.argv[1:]
     _, status, usage = os.wait4(os.posix_spawn(command[0], command, os.environ), 0)

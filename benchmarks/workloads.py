@@ -71,6 +71,8 @@ class Workload:
     ranks: int = RANKS
     passes: int = 1  # A rank's in a step. Their gradients are accumulated.
     zero: int = 3
+    replicas: int = 1
+    reduce_dtype: str = "fp32"
     recompute: int = 0  # Layers, from the first.
     learning_rate: float = 3e-4
 
@@ -120,6 +122,13 @@ _COMPUTE_HEAVY = Workload(
     seq_len=512,
 )
 _SLOW_LINK = replace(_COMPUTE_HEAVY, name="slow-link", dtypes=("fp32",), link_mbit=1300)
+# Nothing in it is round, so that a gain which holds only on round shapes shows.
+_ODD = Workload(
+    "odd",
+    Shape(width=600, layers=5, heads=10, kv_heads=5, ffn=1613, vocab=7919),
+    micro_batch=1,
+    seq_len=333,
+)
 # Shows in seconds that the benchmark works. Its times are all overhead and mean nothing.
 _SMOKE = Workload(
     "smoke",
@@ -128,23 +137,23 @@ _SMOKE = Workload(
     seq_len=32,
 )
 
-WORKLOADS = {w.name: w for w in (_COMM_HEAVY, _COMPUTE_HEAVY, _SLOW_LINK, _SMOKE)}
+WORKLOADS = {w.name: w for w in (_COMM_HEAVY, _COMPUTE_HEAVY, _SLOW_LINK, _ODD, _SMOKE)}
 DEFAULT_WORKLOADS = (_COMM_HEAVY.name, _COMPUTE_HEAVY.name, _SLOW_LINK.name)
 
 # The throughput that flatshard aims for, as a multiple of the faster FSDP's.
 TARGETS = {
-    "comm-heavy fp32": 1.6,
-    "comm-heavy bf16": 2.0,
-    "compute-heavy fp32": 1.15,
-    "compute-heavy bf16": 1.3,
-    "slow-link fp32": 1.5,
+    "comm-heavy fp32": 1.8,
+    "comm-heavy bf16": 2.4,
+    "compute-heavy fp32": 1.25,
+    "compute-heavy bf16": 1.55,
+    "slow-link fp32": 1.65,
 }
 # The same for the PyTorch extension, with only the import changed.
 EXTENSION_TARGETS = {
-    "comm-heavy fp32": 1.35,
-    "comm-heavy bf16": 1.6,
+    "comm-heavy fp32": 1.45,
+    "comm-heavy bf16": 1.8,
     "compute-heavy fp32": 1.05,
-    "compute-heavy bf16": 1.1,
+    "compute-heavy bf16": 1.15,
     "slow-link fp32": 1.4,
 }
 

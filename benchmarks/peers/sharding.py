@@ -84,7 +84,10 @@ def shard_with_fsdp1(units: Sequence[Unit], setting: Setting) -> ShardedModel:
 
 def shard_with_fsdp2(units: Sequence[Unit], setting: Setting, api: Any = fsdp) -> ShardedModel:
     workload = setting.workload
-    mesh = init_device_mesh(setting.device.type, (workload.ranks,))
+    sizes = {"replicas": workload.replicas, "shards": workload.ranks // workload.replicas}
+    if workload.replicas == 1:
+        del sizes["replicas"]
+    mesh = init_device_mesh(setting.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
     precision = api.MixedPrecisionPolicy(param_dtype=setting.dtype, reduce_dtype=torch.float32)
 
     def wrap(module: nn.Module, keep_gathered: bool) -> Any:
@@ -107,6 +110,8 @@ def shard_with_fsdp2(units: Sequence[Unit], setting: Setting, api: Any = fsdp) -
     def before_pass(is_last: bool) -> None:
         if workload.zero < 3:
             root.set_reshard_after_backward(is_last)
+        if workload.replicas > 1:
+            root.set_requires_all_reduce(is_last)
         if workload.ranks == 1:  # The whole gradient is the shard, so reducing only copies it.
             root.set_requires_gradient_sync(is_last)
 

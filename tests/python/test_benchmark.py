@@ -92,20 +92,20 @@ def test_tables_compare_with_each_rounds_faster_peer() -> None:
         [
             make_round(500, 1000, 1200, floor=400),
             make_round(1000, 1900, 1500, floor=500),
-            make_round(800, 1400, 1600, floor=500),
+            make_round(800, 1480, 1600, floor=500),
         ],
     )
     assert cells(report.summary_table([comparison]))[0][:6] == [
         "comm-heavy fp32",
         "flatshard",
-        "1.75x",
+        "1.85x",
         "1.50 to 2.00",
-        "1.60x met",
+        "1.80x met",
         "0.50x",
     ]
     assert [row[1:6] for row in cells(report.detail_table([comparison]))] == [
         ["flatshard", "800", "320", "600", "1.60x"],
-        ["FSDP1", "1,400", "183", "1,000", "2.80x"],
+        ["FSDP1", "1,480", "173", "1,000", "2.96x"],
         ["FSDP2", "1,500", "171", "1,200", "3.00x"],
         ["GEMM floor", "500", "", "", ""],
     ]
@@ -113,14 +113,14 @@ def test_tables_compare_with_each_rounds_faster_peer() -> None:
 
 def test_a_missed_target_is_marked() -> None:
     comparison = Comparison(CASE, [make_round(1000, 1500, 1700, floor=500)])
-    assert cells(report.summary_table([comparison]))[0][4] == "1.60x MISSED"
+    assert cells(report.summary_table([comparison]))[0][4] == "1.80x MISSED"
 
 
 def test_the_extension_has_its_own_target() -> None:
     comparison = Comparison(CASE, [make_round(1000, 1500, 1700, floor=500)])
-    comparison.rounds[0].runs["extension"] = make_run(1071, peak_mib=1320)
+    comparison.rounds[0].runs["extension"] = make_run(1000, peak_mib=1320)
     row = cells(report.summary_table([comparison]))[1]
-    assert row[1:6] == ["extension", "1.40x", "1.40 to 1.40", "1.35x met", "1.10x MISSED"]
+    assert row[1:6] == ["extension", "1.50x", "1.50 to 1.50", "1.45x met", "1.10x MISSED"]
 
 
 def test_host_time_is_what_sharding_adds_to_a_unit() -> None:

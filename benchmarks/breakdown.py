@@ -1,0 +1,135 @@
+"""Splits the step of `flatshard train` into its parts, each beside its limit. It needs `perf`.
+
+The parts are rank 0's samples in steady fp32 steps. The limits are what a core can do with every
+core at work: multiply and add in registers, and update memory in place. Leave the machine otherwise
+idle while it runs.
+"""
+
+import argparse
+import json
+import re
+import shutil
+import subprocess
+import tempfile
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+from benchmarks.command_line import add_program, at_least, beside, run_main
+from benchmarks.contenders import flatshard_command, read_column, scratch_folder
+from benchmarks.errors import BenchmarkError
+from benchmarks.inputs import write_inputs
+from benchmarks.launch import launch
+from benchmarks.report import table
+from benchmarks.workloads import DEFAULT_WORKLOADS, RANKS, WARMUP_STEPS, WORKLOADS, Case, Workload
+
+GEMMS, ATTENTION, OTHER, OPTIMIZER = "GEMMs", "attention", "other kernels", "optimizer"
+COLLECTIVES, WAITING, HOST = "collectives' threads", "waiting for collectives", "host"
+
+_SAMPLES_PER_S = 1000
+_SAMPLE = re.compile(r"\s*(?P<thread>.+?)\s+(?P<time>\d+\.\d+):\s+\w+ (?P<code>.*)")
+# By the function and its library. oneDNN's generated code has neither.
+_KERNELS = {
+    GEMMS: re.compile(r"dnnl|/perf-\d+\.map|//anon|op::Matmul|::matmul"),
+    ATTENTION: re.compile(r"Attention|Head|multiply|transpose|sum_shares|::(for|back)ward\b|::dot"),
+    OPTIMIZER: re.compile(r"AdamW|op::Sum\b|sum_blocks"),
+}
+
+
+def part_of(thread: str, code: str) -> str:
+    if thread == "compute":
+        return next((part for part, names in _KERNELS.items() if names.search(code)), OTHER)
+    return COLLECTIVES if thread in ("gather", "reduce") else HOST
+
+
+def split(samples: Iterable[str], step_ms: list[float]) -> dict[str, float]:
+    """Milliseconds a step by part, for steps that end with the optimizer's last sample."""
+    matches = filter(None, map(_SAMPLE.match, samples))
+    parts = [(float(each["time"]), part_of(each["thread"], each["code"])) for each in matches]
+    end = max((time for time, part in parts if part == OPTIMIZER), default=None)
+    if end is None:
+        raise BenchmarkError("perf has no sample of the optimizer; is the program stripped?")
+    counts = Counter(part for time, part in parts if end - sum(step_ms) / 1000 < time <= end)
+    ms = {
+        part: 1000 * counts[part] / _SAMPLES_PER_S / len(step_ms)
+        for part in (GEMMS, ATTENTION, OTHER, OPTIMIZER, COLLECTIVES, HOST)
+    }
+    # A rank has one core, which is idle for the rest.
+    return ms | {WAITING: max(0, sum(step_ms) / len(step_ms) - sum(ms.values()))}
+
+
+def work_of(workload: Workload) -> dict[str, float]:
+    """A rank's FLOPs in fp32 products, and the bytes that the other parts read and write."""
+    shape, tokens = workload.shape, workload.micro_batch * workload.seq_len
+    # Both ways: two norms and two residuals, RoPE, and SwiGLU.
+    layer = 16 * shape.width + 4 * (shape.width + shape.kv_width) + 8 * shape.ffn
+    activations = tokens * (shape.layers * layer + 2 * shape.vocab)
+    return {
+        GEMMS: 6 * shape.linear_weights * tokens,
+        ATTENTION: 7 * shape.layers * tokens * workload.seq_len * shape.width,
+        OTHER: 4 * (activations + shape.vocab * shape.width),
+        OPTIMIZER: 32 * shape.parameters / RANKS,
+        # Two gathers and a reduction at the most, each of which touches a whole and a shard.
+        COLLECTIVES: 3 * 4 * shape.parameters * (1 + 1 / RANKS),
+    }
+
+
+def measure(case: Case, program: Path, perf: str) -> dict[str, float]:
+    with tempfile.TemporaryDirectory(prefix="flatshard-benchmark-") as scratch:
+        inputs = write_inputs(case.workload, case.steps, Path(scratch), weights=False)
+        with scratch_folder(inputs) as folder:
+            record = f'"$0" record -qNe cpu-clock -F {_SAMPLES_PER_S} -o "$DATA" -- "$@"'
+            script = f'[ "$OMPI_COMM_WORLD_RANK" = 0 ] && exec {record}; exec "$@"'
+            train = flatshard_command(program, case, inputs, folder / "out")
+            data = str(folder / "perf.data")
+            words = ["/bin/sh", "-c", script, perf, *train]
+            launch(words, folder, {"DATA": data}, case.workload.link_mbit)
+            show = [perf, "script", "-i", data, "-F", "comm,time,ip,sym,dso"]
+            samples = subprocess.run(show, capture_output=True, text=True).stdout.splitlines()
+            step_ms = read_column(folder / "out" / "metrics.jsonl", "step_ms")
+    return split(samples, step_ms[WARMUP_STEPS:])
+
+
+def breakdown_table(workload: Workload, ms: dict[str, float], flops: float, memory: float) -> str:
+    work, rows = work_of(workload), []
+    for part, time in ms.items():
+        row = [part, f"{time:,.0f}", f"{time / sum(ms.values()):.0%}", "", "", ""]
+        if part in work and time > 0:
+            limit, unit = (flops, "GFLOP/s") if part in (GEMMS, ATTENTION) else (memory, "GB/s")
+            rates = (work[part] / time / 1e6, limit / 1e9)
+            row[3:] = [
+                *(f"{rate:.0f} {unit}" for rate in rates),
+                f"{1e3 * work[part] / limit:,.0f}",
+            ]
+        rows.append(row)
+    if workload.link_mbit:  # The whole step waits for no less than the link's time.
+        wire_ms = 3 * 4 * workload.shape.parameters * 8 / workload.link_mbit / 1000
+        rows[-1][4:] = [f"{workload.link_mbit:,} Mbit/s", f"a step of {wire_ms:,.0f}"]
+    rows.append(["step", f"{sum(ms.values()):,.0f}", "", "", "", ""])
+    return table([workload.name, "ms", "Share", "Rate", "Limit", "ms at it"], rows, text_columns=1)
+
+
+def core_limits(program: Path) -> tuple[float, float]:
+    """A core's FLOP/s and bytes/s."""
+    with tempfile.TemporaryDirectory(prefix="flatshard-benchmark-") as name:
+        launch([str(beside(program, "core_limits")), name], Path(name), {})
+        flops, memory = json.loads(Path(name, "limits.0").read_text())
+    return flops, memory
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.breakdown", description=__doc__)
+    add_program(parser)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=DEFAULT_WORKLOADS)
+    parser.add_argument("--steps", type=at_least(WARMUP_STEPS + 1), default=7)
+    args = parser.parse_args()
+    if (perf := shutil.which("perf")) is None:
+        raise BenchmarkError("perf is not on PATH; install linux-perf")
+    limits = core_limits(args.program)
+    for workload in (WORKLOADS[name] for name in args.workloads):
+        ms = measure(Case(workload, "fp32", args.steps), args.program, perf)
+        print(breakdown_table(workload, ms, *limits), end="\n\n", flush=True)
+
+
+if __name__ == "__main__":
+    run_main(main)
