@@ -43,6 +43,16 @@ int64_t chunk_rows(const BlockContext& context) {
   return ceil_div(tokens, ceil_div(tokens, round_up(context.config.width, 256)));
 }
 
+// Rows of whole 16 bytes, which a GPU's wide loads and its fastest products need. GPT-2's 50,257
+// ids would not give them.
+Tensor make_logits(BlockContext& context) {
+  const int64_t vocab = context.config.vocab_size;
+  return context.store
+      .make(MemoryKind::kActivations, context.options.dtype, chunk_rows(context),
+            round_up(vocab, 8))
+      .slice_cols(0, vocab);
+}
+
 }  // namespace
 
 Embedding::Embedding(BlockContext& context)
@@ -71,8 +81,7 @@ Head::Head(BlockContext& context, const Embedding& embedding)
       normed_(context.activation(context.config.width)),
       rstd_(context.activation(1, DType::kF32)),
       losses_(context.activation(1, DType::kF32).reshaped(1, context.options.tokens())),
-      logits_(context.store.make(MemoryKind::kActivations, context.options.dtype,
-                                 chunk_rows(context), context.config.vocab_size)) {}
+      logits_(make_logits(context)) {}
 
 template <class AfterChunk>
 void Head::score(const ParamViews& weights, op::CrossEntropy all, Tensor loss_sum,

@@ -157,12 +157,13 @@ TEST_P(CudaShapes, NormsOfManyRowsManyGroupsAndGreatWidth) {
 }
 
 TEST_P(CudaShapes, CrossEntropyOfAWholeVocabulary) {
-  for (const int64_t vocab : {151936, 50257}) {
+  for (const auto& [vocab, stride] : {std::pair{151936, 151936}, {50257, 50257}, {50257, 50264}}) {
     expect_as_on_cpu([&](Bench& on) -> std::vector<Tensor> {
-      const op::CrossEntropy op{on.blank(1, 2, kF32), on.random(2, vocab, kBF16),
+      const Tensor padded = on.random(2, stride, kBF16);
+      const op::CrossEntropy op{on.blank(1, 2, kF32), padded.slice_cols(0, vocab),
                                 on.tokens(2, vocab), true, 0.5F};
       on.run(op);
-      return {op.losses, op.logits};
+      return {op.losses, op.logits, padded};
     });
   }
 }
