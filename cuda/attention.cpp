@@ -20,6 +20,22 @@ bool aligned_for_cudnn(const op::AttentionBackward& op) {
   return true;
 }
 
+// What the front end lets through, but NVIDIA's Transformer Engine avoids. Empty if nothing.
+std::string known_fault(const op::AttentionBackward& op, int major, bool deterministic) {
+  const op::Attention& f = op.forward;
+  const size_t version = cudnnGetVersion();
+  if (version == 91000 || version == 91001) {
+    return "cuDNN 9.10.0 and 9.10.1 have known faults in theirs; install a later one";
+  }
+  if (version == 91400 && f.positions && f.window > 0 && f.seq_len > 1024) {
+    return "cuDNN 9.14.0 has a known fault with --doc-mask and a window; install a later one";
+  }
+  if (major == 12 && deterministic && op.d_out) {
+    return "cuDNN's has no deterministic backward on sm_120, which --reproducible needs";
+  }
+  return "";
+}
+
 // cuDNN goes on to list each engine that it has tried, as CUDNN_LOGLEVEL_DBG=2 also does.
 std::string first_line(const std::string& text) { return text.substr(0, text.find('\n')); }
 
@@ -30,6 +46,8 @@ Attentions::Attentions(const Gpu& gpu, bool deterministic)
   cudnnHandle_t handle = nullptr;
   check(cudnnCreate(&handle), "cudnnCreate");
   handle_.reset(handle);
+  check(cudaDeviceGetAttribute(&major_, cudaDevAttrComputeCapabilityMajor, gpu.index),
+        "cudaDeviceGetAttribute");
 }
 
 void Attentions::run(const Queue& queue, const op::Attention& op) {
@@ -44,10 +62,13 @@ bool Attentions::run_fused(const Queue& queue, const op::AttentionBackward& op) 
   const op::Attention& f = op.forward;
   if (f.q.dtype != DType::kBF16) return decline("cuDNN's needs --dtype bf16");
   if (f.head_dim % 8 != 0) return decline("cuDNN's needs a head size that is a multiple of 8");
+  if (const std::string fault = known_fault(op, major_, deterministic_); !fault.empty()) {
+    return decline(fault);
+  }
   const bool packed = static_cast<bool>(f.positions);
   if (packed) {
     if (f.seq_len < kLongDocument) return false;  // cuDNN would get no document.
-    const std::string refusal = ragged_refusal(gpu_.index, f, deterministic_);
+    const std::string refusal = ragged_refusal(major_, f, deterministic_);
     if (!refusal.empty()) return decline(refusal);
   } else if (!aligned_for_cudnn(op)) {
     return decline("cuDNN's needs rows that are aligned to 16 bytes");

@@ -28,6 +28,7 @@ class Attentions {
 
   const Gpu& gpu_;
   bool deterministic_;
+  int major_ = 0;  // Of the GPU's architecture.
   Owned<cudnnHandle_t, cudnnDestroy> handle_;
   std::map<Key, FusedAttention> graphs_;
   std::set<std::string> announced_;

@@ -1,4 +1,3 @@
-#include <cstdlib>
 #include <cstring>
 
 #include "core/fail.h"
@@ -37,10 +36,16 @@ class CudaBackend final : public Backend, Kernels {
       zeroing_ = create_stream(false);
       matmuls_ = std::make_unique<Matmuls>();
       attentions_ = std::make_unique<Attentions>(gpu_, options.reproducible);
+      // Two communicators' kernels could start in different orders on different GPUs, and wait for
+      // each other for ever. Unless NCCL prevents that, each call waits for the one before.
+      if (!selection.nccl_orders_launches && mesh().shards.size() > 1 &&
+          mesh().replicas.size() > 1) {
+        gpu_.last_collective = std::make_unique<CudaEvent>(gpu_);
+        logger().warn(
+            "sums over replicas and gathers take turns; to overlap them, start with NCCL 2.26 or "
+            "later and NCCL_LAUNCH_ORDER_IMPLICIT=1");
+      }
     });
-    // Two communicators' kernels could otherwise start in different orders on different GPUs, and
-    // wait for each other. They still overlap.
-    if (mesh().replicas.size() > 1) setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 0);
     communicator_ = std::make_unique<NcclCommunicator>(group, mesh().shards, gpu_, options);
     if (mesh().replicas.size() > 1) {
       replicas_ = std::make_unique<NcclCommunicator>(group, mesh().replicas, gpu_, options);

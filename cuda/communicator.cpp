@@ -51,6 +51,7 @@ NcclCommunicator::~NcclCommunicator() {
 template <class Calls>
 void NcclCommunicator::issue(Stream& stream, Collective what, Calls calls) {
   cudaStream_t handle = CudaStream::from(stream).enter();
+  if (gpu_.last_collective) gpu_.last_collective->block(stream);
   watchdog_->expect(what);
   link_->call(what, [&](ncclComm_t communicator) {
     const nvtxRangeId_t range = start_range(what.kind, what.label);
@@ -58,6 +59,7 @@ void NcclCommunicator::issue(Stream& stream, Collective what, Calls calls) {
     nvtxRangeEnd(range);
     return status;
   });
+  if (gpu_.last_collective) gpu_.last_collective->record(stream);
   watchdog_->count_on(handle);
 }
 

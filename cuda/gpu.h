@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -67,7 +68,8 @@ struct Gpu {
   std::vector<CudaStream*> streams = {};
   Capture* capture = nullptr;
   uint64_t captures = 0;
-  OwnedEvent replayed = {};  // The end of the last launch of a graph.
+  OwnedEvent replayed = {};                     // The end of the last launch of a graph.
+  std::unique_ptr<Event> last_collective = {};  // Only where communicators must take turns.
 };
 
 }  // namespace flatshard::cuda

@@ -8,7 +8,7 @@
 
 namespace flatshard::cuda {
 
-// Backend::capture. `watchdog` is null where no collective involves another rank.
+// Backend::capture.
 std::unique_ptr<Graph> capture_graph(Gpu& gpu, CudaStream& origin,
                                      const std::function<void()>& work);
 

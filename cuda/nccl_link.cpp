@@ -19,6 +19,11 @@ std::string explain(ncclResult_t status) {
 
 void check_start(ncclResult_t status) {
   if (status == ncclSuccess) return;
+  if (status == ncclInProgress) {
+    fail(
+        "NCCL cannot start: NCCL_COMM_BLOCKING=0 overrides the blocking calls that flatshard "
+        "needs; unset it");
+  }
   fail("NCCL cannot start: {}. NCCL_DEBUG=WARN shows more", explain(status));
 }
 

@@ -62,11 +62,8 @@ struct Staged {
 
 }  // namespace
 
-// In each of these cases cuDNN would reserve workspace for a whole sequence in every slot.
-std::string ragged_refusal(int device, const op::Attention& op, bool deterministic) {
-  int major = 0;
-  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device),
-        "cudaDeviceGetAttribute");
+// In these cases cuDNN has no ragged batches, or reserves workspace for a sequence in every slot.
+std::string ragged_refusal(int major, const op::Attention& op, bool deterministic) {
   if (major != 9 && major != 10) return "with --doc-mask, cuDNN's needs an sm_90 or sm_100 GPU";
   if (cudnnGetVersion() < kFirstCudnnForRagged) return "--doc-mask needs cuDNN 9.6 or later";
   if (op.head_dim % 16 != 0) {

@@ -7,8 +7,8 @@
 
 namespace flatshard::cuda {
 
-// Why cuDNN is not to be given this on the device, or empty.
-std::string ragged_refusal(int device, const op::Attention& op, bool deterministic);
+// Why cuDNN is not to be given this on a GPU of that major architecture, or empty.
+std::string ragged_refusal(int major, const op::Attention& op, bool deterministic);
 
 // `graph` was made from an operation of the same shape. Forward has no gradients.
 void run_ragged(cudnnHandle_t handle, const FusedAttention& graph, const Queue& queue,

@@ -15,6 +15,7 @@ namespace flatshard::cuda {
 namespace {
 
 constexpr int kOldestNccl = 21900;  // For registered buffers.
+constexpr int kFirstNcclThatOrdersLaunches = 22600;
 
 std::string cuda_version(int code) { return fmt::format("{}.{}", code / 1000, code % 1000 / 10); }
 
@@ -72,6 +73,16 @@ Versions check_libraries() {
   require_version(cudnn_runtime / 1000 == kMajor, "cuDNN for CUDA", cuda_version(cudnn_runtime),
                   for_this_cuda);
   return found;
+}
+
+// NCCL keeps the first value that it reads, so this does too. Setting the variable here would
+// prove nothing: PyTorch may have used NCCL already.
+bool orders_launches(int nccl) {
+  static const bool kAsked = [] {
+    const char* value = std::getenv("NCCL_LAUNCH_ORDER_IMPLICIT");
+    return value != nullptr && std::string_view(value) == "1";
+  }();
+  return kAsked && nccl >= kFirstNcclThatOrdersLaunches;
 }
 
 bool shares_gpu() {
@@ -185,7 +196,8 @@ Selection select_gpu(ProcessGroup& group, const CudaOptions& options) {
   check_same_everywhere(group, nccl, "all ranks must load the same version");
   check_same_everywhere(group, options.reproducible ? rest : "no --reproducible",
                         "--reproducible needs the same GPUs and libraries on all ranks");
-  return {index, properties.name, fmt::format("{}, {}{}", rest, nccl, shared ? ", shared" : "")};
+  return {index, properties.name, fmt::format("{}, {}{}", rest, nccl, shared ? ", shared" : ""),
+          orders_launches(versions.nccl)};
 }
 
 }  // namespace flatshard::cuda

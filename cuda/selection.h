@@ -11,6 +11,8 @@ struct Selection {
   int index = 0;
   std::string name;
   std::string description;  // The GPU and the libraries' versions, for the log.
+  // Whether NCCL starts the kernels of several communicators in the order of their calls.
+  bool nccl_orders_launches = false;
 };
 
 // Every rank calls it together, and finds its GPU current. All throw a JobError unless each has a

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 
 #include "core/fail.h"
 #include "flatshard/cpu.h"
@@ -39,6 +40,8 @@ std::unique_ptr<Backend> open_device(ProcessGroup& group, const DeviceOptions& o
   if (!cuda)
     return make_cpu_backend(
         group, {.threads = static_cast<int>(options.threads), .timeout = timeout, .mesh = mesh});
+  // Lets the two communicators overlap. NCCL reads it once, and nothing has used NCCL yet.
+  if (options.replicas > 1) setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 0);
   try {
     return make_cuda_backend(group, {.timeout = timeout,
                                      .register_buffers = options.register_buffers,

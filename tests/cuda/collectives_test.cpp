@@ -118,6 +118,27 @@ TEST(CudaCollectives, RunInOrderOnDifferentStreamsAndInGraphs) {
   }
 }
 
+// The stand-in ends the program if the second call overtakes the first.
+TEST(CudaCollectives, TwoCommunicatorsTakeTurnsUnlessNcclOrdersThem) {
+  run_ranks({4}, [](ProcessGroup& group) {
+    Rank self(standin_backend(group, {.mesh = Mesh::in_rank_order({0, 0, 0, 0}, group.rank(), 2)}));
+    const Tensor shard = self.vector(1, 1 + self.rank);
+    const Tensor row = self.vector(2);
+    const Tensor column = self.vector(2);
+    const auto step = [&] {
+      self.second->delay(kHeadStart);
+      self.communicator.all_gather(*self.second, row, shard, "test");
+      self.backend->replica_communicator().all_gather(*self.first, column, shard, "test");
+    };
+    step();
+    EXPECT_THAT(self.get(column), testing::ElementsAre(1 + self.rank % 2, 3 + self.rank % 2));
+    const auto graph = self.backend->capture(*self.first, step);
+    graph->launch();
+    graph->launch();
+    EXPECT_THAT(self.get(row), testing::ElementsAre(1 + self.rank / 2 * 2, 2 + self.rank / 2 * 2));
+  });
+}
+
 TEST(CudaCollectives, OperandsThatDisagreeAreRefused) {
   on_ranks(2, {}, [](Rank& self) {
     const Tensor halves = self.store.make(MemoryKind::kActivations, DType::kBF16, 1, 4);

@@ -94,6 +94,34 @@ def test_a_graph_changes_no_bit(tmp_path, ranks, more):
 
 
 @on_standins
+def test_replicas_overlap_only_where_nccl_orders_its_launches(tmp_path):
+    job = Job(tmp_path, **QWEN)
+    options = {"ranks": 4, "replicas": 2, "dtype": "bf16", "cuda_graph": True}
+    overlapped, done = train_on_standins(job, "overlapped", **options)
+    assert "take turns" not in done.stderr
+    for name, value in (("FLATSHARD_STANDIN_NCCL", "22501"), ("NCCL_LAUNCH_ORDER_IMPLICIT", "0")):
+        out, done = train_on_standins(job, name, {name: value}, **options)
+        assert "take turns" in done.stderr
+        assert np.array_equal(weights(out), weights(overlapped))
+
+
+@on_standins
+@pytest.mark.parametrize(
+    "name, value, options, reason",
+    [
+        ("CUDNN", "91001", {}, "9.10.1 have known faults"),
+        ("SM", "120", {"reproducible": True}, "no deterministic backward on sm_120"),
+        ("SM", "80", {"doc_mask": True, "eos_token": 0}, "needs an sm_90 or sm_100 GPU"),
+    ],
+)
+def test_attention_says_why_it_avoids_cudnn(tmp_path, name, value, options, reason):
+    variables = {f"FLATSHARD_STANDIN_{name}": value}
+    job = Job(tmp_path, **QWEN)
+    _, done = train_on_standins(job, variables=variables, dtype="bf16", steps=1, **options)
+    assert reason in done.stderr
+
+
+@on_standins
 def test_more_ranks_than_gpus_is_refused_unless_they_are_to_share(tmp_path):
     job, one_gpu = Job(tmp_path), {"FLATSHARD_STANDIN_GPUS": "1"}
     message = refusal(standin_command(job, ranks=2), env=os.environ | one_gpu)
@@ -123,6 +151,7 @@ def test_each_rank_may_see_only_its_own_gpu(tmp_path):
         ("FLATSHARD_STANDIN_DRIVER=$((13000 - 13000 * rank))", "no NVIDIA driver on this host"),
         ("FLATSHARD_STANDIN_NCCL=$((22800 + rank))", "but rank 1 has NCCL 2.28.1"),
         ("FLATSHARD_STANDIN_BROKEN_RANK=1", "NCCL cannot start"),
+        ("NCCL_COMM_BLOCKING=0", "NCCL_COMM_BLOCKING=0 overrides"),
         ("FLATSHARD_STANDIN_ABSENT_RANK=1", "NCCL has not connected the ranks after 3 s"),
         ("FLATSHARD_STANDIN_MEMORY=$((rank ? 9000000 : 9000000000))", "out of memory on GPU 1"),
     ],

@@ -112,6 +112,39 @@ struct Group {
 };
 thread_local Group group;
 
+// A captured one runs with each launch of its graph.
+struct Call {
+  const Wire* wire;
+  bool captured;
+  std::atomic<int64_t> runs = 0;
+};
+thread_local std::shared_ptr<Call> latest_call;
+
+bool is_set(const char* name, std::string_view value) {
+  const char* found = std::getenv(name);
+  return found != nullptr && found == value;
+}
+
+// As the real one, it reads the variable once.
+bool orders_launches() {
+  static const bool kAsked = is_set("NCCL_LAUNCH_ORDER_IMPLICIT", "1");
+  return kAsked && setting("NCCL", NCCL_VERSION_CODE) >= 22600;
+}
+
+// Without that, a call may deadlock unless the last one, of any communicator, has ended.
+std::function<void()> in_turn(const std::shared_ptr<Wire>& wire, bool captured,
+                              const std::function<void(Wire&)>& work) {
+  const auto call = std::make_shared<Call>(wire.get(), captured);
+  const auto before = std::exchange(latest_call, call);
+  const bool follows =
+      before && before->wire != call->wire && before->captured == captured && !orders_launches();
+  return [=] {
+    if (follows && before->runs <= call->runs) die("two NCCL communicators run in no fixed order");
+    work(*wire);
+    ++call->runs;
+  };
+}
+
 size_t size_of(ncclDataType_t type) {
   if (type != ncclUint8 && type != ncclFloat32 && type != ncclFloat64) die("an unknown NCCL type");
   return type == ncclUint8 ? 1 : type == ncclFloat32 ? 4 : 8;
@@ -148,9 +181,13 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
   // Calls run in the order of issue, whatever their streams.
   ncclResult_t queue(cudaStream_t stream, const std::function<void(Wire&)>& work) const {
     if (device != current_device()) return refuse(ncclInvalidUsage, "another device is current");
+    const bool captured = is_capturing(stream);
+    const auto run = [call = in_turn(wire, captured, work), held = captured ? in_graphs : nullptr] {
+      call();
+    };
     const bool queued = (!same_capture(last_call, stream) ||
                          cudaStreamWaitEvent(stream, last_call) == cudaSuccess) &&
-                        submit(stream, [work, shared = wire] { work(*shared); }) == cudaSuccess &&
+                        submit(stream, run) == cudaSuccess &&
                         cudaEventRecord(last_call, stream) == cudaSuccess;
     return queued ? ncclSuccess : ncclUnhandledCudaError;
   }
@@ -159,6 +196,7 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
   int device = current_device();
   cudaEvent_t last_call = nullptr;
   std::set<void*> registrations = {};
+  std::shared_ptr<int> in_graphs = std::make_shared<int>();  // Each captured call holds it.
 };
 
 ncclResult_t ncclGetVersion(int* version) {
@@ -182,6 +220,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* communicator, int size, ncclUniqueId id, int rank,
                                     ncclConfig_t* config) {
   if (config->blocking != 1) return refuse(ncclInvalidArgument, "only blocking calls exist here");
+  if (is_set("NCCL_COMM_BLOCKING", "0")) return ncclInProgress;
   if (setting("BROKEN_RANK", -1) == rank) return ncclSystemError;
   if (setting("ABSENT_RANK", -1) == rank) std::this_thread::sleep_for(std::chrono::hours(1));
   auto wire = std::make_shared<Wire>(id.internal, rank, size);
@@ -206,6 +245,7 @@ ncclResult_t ncclCommAbort(ncclComm_t communicator) {
 
 ncclResult_t ncclCommDestroy(ncclComm_t communicator) {
   if (!communicator->registrations.empty()) die("a buffer is still registered");
+  if (communicator->in_graphs.use_count() > 1) die("NCCL would wait for a graph to be destroyed");
   return ncclCommAbort(communicator);
 }
 

@@ -108,6 +108,8 @@ cudaError_t standin::forbid_in_capture() {
   return spoil(*own_recording, cudaErrorStreamCaptureUnsupported, "a call that a capture forbids");
 }
 
+bool standin::is_capturing(cudaStream_t stream) { return recording_of(stream) != nullptr; }
+
 bool standin::same_capture(cudaEvent_t event, cudaStream_t stream) {
   return event->position.recording.get() == recording_of(stream);
 }

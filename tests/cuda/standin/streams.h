@@ -15,6 +15,8 @@ cudaError_t submit(cudaStream_t stream, std::function<void()> work);
 // Spoils this thread's capture, if it has one, and returns the error for that.
 cudaError_t forbid_in_capture();
 
+bool is_capturing(cudaStream_t stream);
+
 // Whether the event was last recorded in the capture that `stream` is in, or both are in none.
 bool same_capture(cudaEvent_t event, cudaStream_t stream);
 
