@@ -86,7 +86,8 @@ WIDE = {"head_dim": 16, "num_attention_heads": 2, "num_key_value_heads": 1, "num
 CASES = {
     "eos": ("llama", {}, write_with_eos, {"eos_token": EOS, "micro_batch": 2}),
     "megatron": ("qwen2", QWEN_WINDOW, write_megatron, {"ranks": 2, "recompute": "all"}),
-    "two-files": ("qwen3", {}, write_two_files, {"ranks": 3, "stress": 1}),
+    "replicas": ("llama", WIDE, write_datatrove, {"ranks": 2, "replicas": 2}),
+    "two-files": ("qwen3", {}, write_two_files, {"ranks": 3, "stress": 1, "zero": 1}),
     "cuda": ("llama", WIDE, write_datatrove, {"ranks": 3, **ON_STANDINS}),
     "cudnn": (
         "mistral",
