@@ -21,7 +21,15 @@ from benchmarks.errors import BenchmarkError
 from benchmarks.inputs import write_inputs
 from benchmarks.launch import launch
 from benchmarks.report import table
-from benchmarks.workloads import DEFAULT_WORKLOADS, RANKS, WARMUP_STEPS, WORKLOADS, Case, Workload
+from benchmarks.workloads import (
+    DEFAULT_WORKLOADS,
+    RANKS,
+    WARMUP_STEPS,
+    WORKLOADS,
+    Case,
+    Shape,
+    Workload,
+)
 
 GEMMS, ATTENTION, OTHER, OPTIMIZER = "GEMMs", "attention", "other kernels", "optimizer"
 COLLECTIVES, WAITING, HOST = "collectives' threads", "waiting for collectives", "host"
@@ -39,7 +47,7 @@ _KERNELS = {
 def part_of(thread: str, code: str) -> str:
     if thread == "compute":
         return next((part for part, names in _KERNELS.items() if names.search(code)), OTHER)
-    return COLLECTIVES if thread in ("gather", "reduce") else HOST
+    return COLLECTIVES if thread in ("gather", "reduce", "replicas") else HOST
 
 
 def split(samples: Iterable[str], step_ms: list[float]) -> dict[str, float]:
@@ -58,6 +66,12 @@ def split(samples: Iterable[str], step_ms: list[float]) -> dict[str, float]:
     return ms | {WAITING: max(0, sum(step_ms) / len(step_ms) - sum(ms.values()))}
 
 
+def operand_bytes(shape: Shape) -> float:
+    """Of a step's collectives. Backward gathers only the layers, and two are still in place."""
+    layers = shape.parameters - 2 * shape.vocab * shape.width
+    return 4 * (2 * shape.parameters + layers * (1 - 2 / shape.layers))
+
+
 def work_of(workload: Workload) -> dict[str, float]:
     """A rank's FLOPs in fp32 products, and the bytes that the other parts read and write."""
     shape, tokens = workload.shape, workload.micro_batch * workload.seq_len
@@ -69,8 +83,7 @@ def work_of(workload: Workload) -> dict[str, float]:
         ATTENTION: 7 * shape.layers * tokens * workload.seq_len * shape.width,
         OTHER: 4 * (activations + shape.vocab * shape.width),
         OPTIMIZER: 32 * shape.parameters / RANKS,
-        # Two gathers and a reduction at the most, each of which touches a whole and a shard.
-        COLLECTIVES: 3 * 4 * shape.parameters * (1 + 1 / RANKS),
+        COLLECTIVES: operand_bytes(shape) * (1 + 1 / RANKS),  # A whole and a shard.
     }
 
 
@@ -103,7 +116,7 @@ def breakdown_table(workload: Workload, ms: dict[str, float], flops: float, memo
             ]
         rows.append(row)
     if workload.link_mbit:  # The whole step waits for no less than the link's time.
-        wire_ms = 3 * 4 * workload.shape.parameters * 8 / workload.link_mbit / 1000
+        wire_ms = 8 * operand_bytes(workload.shape) / workload.link_mbit / 1000
         rows[-1][4:] = [f"{workload.link_mbit:,} Mbit/s", f"a step of {wire_ms:,.0f}"]
     rows.append(["step", f"{sum(ms.values()):,.0f}", "", "", "", ""])
     return table([workload.name, "ms", "Share", "Rate", "Limit", "ms at it"], rows, text_columns=1)

@@ -1,4 +1,4 @@
-// Conversion, RoPE and SwiGLU: each output depends on one or two inputs of its row.
+// Copies, conversion, RoPE and SwiGLU: each output depends on one or two inputs of its row.
 #include <algorithm>
 
 #include "cpu/kernels/operations.h"
@@ -22,18 +22,22 @@ void run(const op::Convert& op) {
 
 void copy_to_all(std::span<std::byte* const> places, std::span<const std::byte> from) {
   constexpr size_t kLine = 64;
-  const size_t whole = from.size() / kLine * kLine;
-  for (size_t i = 0; i < whole; i += kLine) {
+  constexpr size_t kBeyondTheCache = size_t{2} << 20;
+  const bool aligned = std::ranges::all_of(
+      places, [](std::byte* place) { return std::bit_cast<uintptr_t>(place) % kLine == 0; });
+  const size_t streamed =
+      aligned && from.size() >= kBeyondTheCache ? from.size() / kLine * kLine : 0;
+  for (size_t line = 0; line < streamed; line += kLine) {
+    const auto* values = reinterpret_cast<const float*>(&from[line]);
     for (std::byte* place : places) {
 #pragma GCC unroll 4
-      for (size_t at = i; at < i + kLine; at += sizeof(Bits)) {
-        Bits bits;
-        std::memcpy(&bits, &from[at], sizeof bits);
-        std::memcpy(place + at, &bits, sizeof bits);
+      for (size_t i = 0; i < kLine / sizeof(float); i += kLanes) {
+        stream(reinterpret_cast<float*>(place + line) + i, load(values + i));
       }
     }
   }
-  for (std::byte* place : places) std::ranges::copy(from.subspan(whole), place + whole);
+  end_streaming();
+  for (std::byte* place : places) std::ranges::copy(from.subspan(streamed), place + streamed);
 }
 
 void run(const op::Rope& op) {

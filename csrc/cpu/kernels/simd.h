@@ -107,6 +107,22 @@ inline Vec load(const float* from, int64_t count = kLanes) {
 
 inline void store(float* to, Vec x, int64_t count = kLanes) { std::memcpy(to, &x, 4 * count); }
 
+// Stores to an aligned place without first reading it into the cache, on the one set where that
+// has been measured. Other threads are sure to see it only after `end_streaming`.
+inline void stream(float* to, Vec x) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  _mm256_stream_ps(to, x);
+#else
+  store(to, x);
+#endif
+}
+
+inline void end_streaming() {
+#ifdef __AVX2__
+  _mm_sfence();
+#endif
+}
+
 inline Vec load(const BFloat16* from, int64_t count = kLanes) {
   HalfBits half{};
   std::memcpy(&half, from, 2 * count);

@@ -13,7 +13,7 @@ struct SimdKernels {
   void (*run)(const Operation& operation);
   // out = (out +) terms[0] + terms[1] + ..., from left to right.
   void (*add_terms)(float* out, std::span<const float* const> terms, int64_t size, bool accumulate);
-  // Copies any bytes to each of the places, and reads them once.
+  // Copies any bytes to each of the places. A large copy reads them once.
   void (*copy_to_all)(std::span<std::byte* const> places, std::span<const std::byte> from);
 };
 
