@@ -75,8 +75,8 @@ set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)  # Which CMake before 3.25.
 
 add_library(flatshard_cuda_kernels OBJECT
   kernels/adamw.cu kernels/cross_entropy.cu kernels/documents.cu kernels/elementwise.cu
-  kernels/embedding.cu kernels/plain_attention.cu kernels/rms_norm.cu kernels/scalars.cu
-  kernels/sums.cu)
+  kernels/embedding.cu kernels/muon.cu kernels/plain_attention.cu kernels/rms_norm.cu
+  kernels/scalars.cu kernels/sums.cu)
 target_include_directories(flatshard_cuda_kernels PRIVATE
   ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/csrc)
 target_compile_options(flatshard_cuda_kernels PRIVATE

@@ -125,8 +125,8 @@ void Matmuls::run(const Queue& queue, op::Matmul op) {
   const Plan& plan = known->second;
 
   if (op.bias) set(plan.product.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER, op.bias.data);
-  const float alpha = 1;
-  const float beta = op.addend ? 1 : 0;
+  const float alpha = op.scale;
+  const float beta = op.addend ? op.addend_scale : 0;
   check_cublas(cublasLtMatmul(handle_.get(), plan.product.get(), &alpha, a.data,
                               plan.layouts[0].get(), b.data, plan.layouts[1].get(), &beta, c.data,
                               plan.layouts[2].get(), d.data, plan.layouts[3].get(), &plan.algorithm,

@@ -43,6 +43,7 @@ void check(const op::Matmul& op) {
   in.expect("b", op.b, op.transpose_b ? n : k, op.transpose_b ? k : n, op.a.dtype);
   if (op.addend) in.like("addend", op.addend, op.out);
   if (op.bias) in.expect("bias", op.bias, 1, n, op.out.dtype);
+  in.require(!op.bias || op.scale == 1, "a product with a bias cannot be scaled");
 }
 
 void check(const op::ColumnSum& op) {
@@ -163,7 +164,8 @@ void check(const op::Sum& op) {
   const Operands in{"Sum"};
   in.expect("total", op.total, 1, ExactSum::kSize, kF64);
   if (op.last_bad) in.expect("last_bad", op.last_bad, 1, 1, kF64);
-  in.expect("x", op.x, 1, op.x.cols, kF32);
+  in.real("x", op.x);
+  in.expect("x", op.x, 1, op.x.cols, op.x.dtype);
 }
 
 void check(const op::Assign& op) { Operands{"Assign"}.expect("out", op.out, 1, 1, kF64); }
@@ -183,6 +185,29 @@ void check(const op::AdamW& op) {
   in.like("v", op.v, op.master);
   in.like("gradient", op.gradient, op.master);
   if (op.cast) in.expect("cast", op.cast, 1, op.master.cols, DType::kBF16);
+  in.expect("state", op.state, 1, kStateSize, kF64);
+}
+
+void check(const op::MuonMomentum& op) {
+  const Operands in{"MuonMomentum"};
+  in.expect("momentum", op.momentum, 1, op.momentum.cols, kF32);
+  in.like("gradient", op.gradient, op.momentum);
+  in.expect("direction", op.direction, 1, op.momentum.cols, DType::kBF16);
+  in.expect("state", op.state, 1, kStateSize, kF64);
+}
+
+void check(const op::Normalize& op) {
+  const Operands in{"Normalize"};
+  in.expect("x", op.x, 1, op.x.cols, DType::kBF16);
+  in.like("out", op.out, op.x);
+  in.expect("sum_of_squares", op.sum_of_squares, 1, ExactSum::kSize, kF64);
+}
+
+void check(const op::MuonUpdate& op) {
+  const Operands in{"MuonUpdate"};
+  in.expect("master", op.master, 1, op.master.cols, kF32);
+  in.expect("direction", op.direction, 1, op.master.cols, DType::kBF16);
+  if (op.cast) in.like("cast", op.cast, op.direction);
   in.expect("state", op.state, 1, kStateSize, kF64);
 }
 

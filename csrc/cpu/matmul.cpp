@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <dnnl.hpp>
 #include <map>
 #include <unordered_map>
@@ -33,12 +34,22 @@ class Plan {
     attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
     if (op.addend) {
       dnnl::post_ops add_to_out;
-      add_to_out.append_sum();
+      add_to_out.append_sum(op.addend_scale);
       attributes.set_post_ops(add_to_out);
     }
+    // As a post-op before the sum, the scale would select oneDNN's slow reference kernel.
 #if DNNL_VERSION_MAJOR >= 3
+    if (op.scale != 1) {
+      attributes.set_scales_mask(DNNL_ARG_WEIGHTS, 0);
+      const dnnl::memory scale(
+          dnnl::memory::desc({1}, dnnl::memory::data_type::f32, dnnl::memory::format_tag::x),
+          engine);
+      *static_cast<float*>(scale.get_data_handle()) = op.scale;
+      arguments_.emplace(DNNL_ARG_ATTR_SCALES | DNNL_ARG_WEIGHTS, scale);
+    }
     const dnnl::matmul::primitive_desc chosen(engine, a, b, bias, out, attributes);
 #else
+    if (op.scale != 1) attributes.set_output_scales(0, {op.scale});
     const dnnl::matmul::primitive_desc chosen({a, b, bias, out}, attributes, engine);
 #endif
     primitive_ = dnnl::matmul(chosen);
@@ -88,12 +99,14 @@ class Plans {
                   op.transpose_a,
                   op.transpose_b,
                   static_cast<bool>(op.addend),
-                  static_cast<bool>(op.bias)};
+                  static_cast<bool>(op.bias),
+                  std::bit_cast<int32_t>(op.scale),
+                  std::bit_cast<int32_t>(op.addend_scale)};
     plans_.try_emplace(key, op, engine_).first->second.run(op, stream_);
   }
 
  private:
-  using Key = std::array<int64_t, 12>;
+  using Key = std::array<int64_t, 14>;
   dnnl::engine engine_{dnnl::engine::kind::cpu, 0};
   dnnl::stream stream_{engine_};
   std::map<Key, Plan> plans_;

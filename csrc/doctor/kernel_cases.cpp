@@ -12,6 +12,7 @@ namespace flatshard::doctor {
 namespace {
 
 constexpr DType kF32 = DType::kF32;
+constexpr DType kBF16 = DType::kBF16;
 constexpr DType kF64 = DType::kF64;
 constexpr int64_t kHeads = 4;
 constexpr int64_t kKvHeads = 2;
@@ -82,6 +83,7 @@ void exercise<op::Matmul>(Bench& b) {
   b.launch(op::Matmul{b.dense("d_y' x", n, c, kF32), d_y, x, true});
   const Tensor d_w = b.dense("d_w + d_y' x", n, c, kF32);
   b.launch(op::Matmul{d_w, d_y, x, true, false, d_w});
+  b.launch(op::Matmul{b.random("2 x w' - 3 addend", t, n), x, w, false, true, addend, {}, 2, -3});
 }
 
 template <>
@@ -238,6 +240,8 @@ void exercise<op::Sum>(Bench& b) {
   const Tensor x = b.random("x", 1, b.extent.tokens() * b.extent.width, kF32, -1, 2);
   b.launch(op::Sum{exact_sum(b, "total", 100), x});
   b.launch(op::Sum{exact_sum(b, "total of squares", 100), x, true});
+  b.launch(op::Sum{exact_sum(b, "total of bf16 squares", 100), b.random("bf16 x", 1, x.cols, kBF16),
+                   true});
 
   Values overflowing(300, 1);
   overflowing[200] = 0x1p100;
@@ -287,6 +291,40 @@ void exercise<op::AdamW>(Bench& b) {
                        .beta2 = 0.95,
                        .eps = 0.01,
                        .weight_decay = 0.2});
+  }
+}
+
+template <>
+void exercise<op::MuonMomentum>(Bench& b) {
+  const int64_t count = b.extent.seq_len * b.extent.width;
+  for (const auto& [skip, nesterov] : {std::pair{0.0, false}, {0.0, true}, {1.0, true}}) {
+    b.launch(op::MuonMomentum{.direction = b.random("direction", 1, count, kBF16),
+                              .momentum = b.random("momentum", 1, count, kF32),
+                              .gradient = b.random("gradient", 1, count, kF32),
+                              .state = adamw_state(b, {.skip = skip, .grad_scale = 0.7}),
+                              .beta = 0.6,
+                              .nesterov = nesterov});
+  }
+}
+
+template <>
+void exercise<op::Normalize>(Bench& b) {
+  const Tensor x = b.random("x", 1, b.extent.seq_len * b.extent.width, kBF16);
+  const Tensor squares = exact_sum(b, "sum_of_squares", 7);
+  b.launch(op::Normalize{b.random("out", 1, x.cols, kBF16), x, squares, 1});
+  b.launch(op::Normalize{x, x, squares, 5});
+}
+
+template <>
+void exercise<op::MuonUpdate>(Bench& b) {
+  const int64_t count = b.extent.seq_len * b.extent.width;
+  for (const double skip : {0, 1}) {
+    b.launch(op::MuonUpdate{.master = b.random("master", 1, count, kF32),
+                            .cast = b.dtype == kF32 ? Tensor{} : b.random("cast", 1, count),
+                            .direction = b.random("direction", 1, count, kBF16),
+                            .state = adamw_state(b, {.lr = 0.5, .skip = skip}),
+                            .scale = 1.7,
+                            .weight_decay = 0.2});
   }
 }
 

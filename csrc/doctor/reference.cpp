@@ -38,9 +38,9 @@ void plain_matmul(const op::Matmul& op) {
   for (int64_t row = 0; row < op.out.rows; ++row) {
     const double* left = a.data() + row * k;
     for (int64_t col = 0; col < op.out.cols; ++col) {
-      const double start = at(op.addend, row, col) + at(op.bias, 0, col);
-      store(op.out.data, op.out.dtype, row * op.out.stride + col,
-            std::transform_reduce(left, left + k, b.data() + col * k, start));
+      const double added = op.addend_scale * at(op.addend, row, col) + at(op.bias, 0, col);
+      const double product = std::transform_reduce(left, left + k, b.data() + col * k, 0.0);
+      store(op.out.data, op.out.dtype, row * op.out.stride + col, op.scale * product + added);
     }
   }
 }

@@ -125,6 +125,23 @@ Effects effects(const op::AdamW& op) {
            in("gradient", op.gradient), in("state", op.state)}};
 }
 
+Effects effects(const op::MuonMomentum& op) {
+  return {"MuonMomentum",
+          {out("direction", op.direction), in_out("momentum", op.momentum),
+           in("gradient", op.gradient), in("state", op.state)}};
+}
+
+Effects effects(const op::Normalize& op) {
+  return {"Normalize",
+          {out("out", op.out), in("x", op.x), in("sum_of_squares", op.sum_of_squares)}};
+}
+
+Effects effects(const op::MuonUpdate& op) {
+  return {"MuonUpdate",
+          {in_out("master", op.master), out("cast", op.cast), in("direction", op.direction),
+           in("state", op.state)}};
+}
+
 }  // namespace
 
 Effects effects_of(const Operation& operation) {

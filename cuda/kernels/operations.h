@@ -22,6 +22,9 @@ void run(const Queue& queue, const op::Assign& op);
 void run(const Queue& queue, const op::Clock& op);
 void run(const Queue& queue, const op::AdamWPrepare& op);
 void run(const Queue& queue, const op::AdamW& op);
+void run(const Queue& queue, const op::MuonMomentum& op);
+void run(const Queue& queue, const op::Normalize& op);
+void run(const Queue& queue, const op::MuonUpdate& op);
 
 // A packed document is long from this many tokens. See Note [Packed documents] in ragged.cpp.
 inline constexpr int64_t kLongDocument = 64;

@@ -65,16 +65,18 @@ __device__ Pack<N> load(const Bf16* from) {
   if constexpr (N == 1) {
     pack[0] = __bfloat162float(*from);
   } else {
-    static_assert(N == 8);
-    const uint4 words = *reinterpret_cast<const uint4*>(from);
     const auto unpack = [&](int i, uint32_t word) {
       pack[i] = __uint_as_float(word << 16);
       pack[i + 1] = __uint_as_float(word & 0xFFFF0000U);
     };
+    static_assert(N == 4 || N == 8);
+    const auto words = *reinterpret_cast<const std::conditional_t<N == 4, uint2, uint4>*>(from);
     unpack(0, words.x);
     unpack(2, words.y);
-    unpack(4, words.z);
-    unpack(6, words.w);
+    if constexpr (N == 8) {
+      unpack(4, words.z);
+      unpack(6, words.w);
+    }
   }
   return pack;
 }
@@ -124,11 +126,13 @@ __device__ float dot(const Pack<N>& a, const Pack<N>& b, float sum) {
 
 // For vectors of any length and alignment, where an element's result must depend on neither: four
 // elements from `first`, with zeros past `size`. Only the memory access varies.
-__device__ inline Pack<4> load_four(const float* vector, int64_t first, int64_t size) {
-  if (first + 4 <= size && reinterpret_cast<uintptr_t>(vector) % 16 == 0) {
+template <class T>
+__device__ Pack<4> load_four(const T* vector, int64_t first, int64_t size) {
+  if (first + 4 <= size && reinterpret_cast<uintptr_t>(vector) % (4 * sizeof(T)) == 0) {
     return load<4>(vector + first);
   }
-  return make_pack<4>([&](int i) { return first + i < size ? vector[first + i] : 0.0F; });
+  return make_pack<4>(
+      [&](int i) { return first + i < size ? load<1>(vector + first + i)[0] : 0.0F; });
 }
 
 template <class T>

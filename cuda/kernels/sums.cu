@@ -53,6 +53,7 @@ __device__ void note_bad(const op::Sum& op, int64_t first, const Pack<4>& x) {
 
 // A warp sums a block of elements, and lane i collects digit i of the ExactSum. Digits are whole
 // numbers, so atomics add them with no rounding.
+template <class T>
 __global__ void exact_sum(op::Sum op) {
   static_assert(op::Sum::kBlock == int64_t{4} * kWarp && ExactSum::kSize <= kWarp);
   __shared__ double of_warps[kWarps][kWarp];  // NOLINT(modernize-avoid-c-arrays)
@@ -60,7 +61,7 @@ __global__ void exact_sum(op::Sum op) {
   for (int64_t block = warp_in_grid(); block * op::Sum::kBlock < op.x.cols;
        block += warps_in_grid()) {
     const int64_t first = block * op::Sum::kBlock + int64_t{4} * lane();
-    const Pack<4> x = load_four(row<float>(op.x), first, op.x.cols);
+    const Pack<4> x = load_four(row<T>(op.x), first, op.x.cols);
     float sum = 0;
     for (const float value : x.values) sum = fmaf(value, op.squares ? value : 1, sum);
     sum = warp_sum(sum);
@@ -127,7 +128,8 @@ void run(const Queue& queue, const op::AddTerms& op) {
 
 void run(const Queue& queue, const op::Sum& op) {
   const int64_t each = kWarps * kLeastSumsInWarp * op::Sum::kBlock;
-  launch(exact_sum, {blocks_for(op.x.cols, each, kMostSumBlocks)}, queue.stream, op);
+  launch(op.x.dtype == DType::kBF16 ? exact_sum<Bf16> : exact_sum<float>,
+         {blocks_for(op.x.cols, each, kMostSumBlocks)}, queue.stream, op);
 }
 
 void add_terms(cudaStream_t stream, const Terms& terms, bool accumulate) {

@@ -19,7 +19,8 @@ class Stream;
 
 namespace op {
 
-// out (M, N) = a (M, K) b (K, N) + addend + bias. With bf16 inputs, `out` may be fp32.
+// out (M, N) = scale a (M, K) b (K, N) + addend_scale addend + bias. With bf16 inputs, `out` may
+// be fp32.
 struct Matmul {
   Tensor out;
   Tensor a;  // Stored as (K, M) if transposed.
@@ -28,6 +29,8 @@ struct Matmul {
   bool transpose_b = false;
   Tensor addend = {};  // Optional, like `out`, and may be `out`.
   Tensor bias = {};    // Optional, (N), like `out`.
+  float scale = 1;     // 1 if there is a bias.
+  float addend_scale = 1;
 };
 
 // out (N, fp32) becomes, or grows by, the sum of the rows of x (T, N).
@@ -147,7 +150,7 @@ struct CrossEntropy {
   Tensor divisor = {};  // Optional, (1, fp64): divides `scale`.
 };
 
-// total (an ExactSum as fp64 values) grows by the sum of the vector x (fp32), or of its squares.
+// total (an ExactSum as fp64 values) grows by the sum of the vector x, or of its squares.
 // Each block of kBlock elements is summed in fp32, in one fixed order and as if padded with zeros,
 // and the blocks exactly. So the result is the same however x is cut between blocks.
 struct Sum {
@@ -210,13 +213,44 @@ struct AdamW {
   double weight_decay = 0;
 };
 
+// Muon's first half, on vectors. The momentum (fp32) moves 1 - beta of the way to the clipped
+// gradient (fp32). `direction` (bf16) is the result, or with `nesterov` that moved as far again.
+// A skipped step leaves the momentum alone, and has a direction of 0.
+struct MuonMomentum {
+  Tensor direction;
+  Tensor momentum;
+  Tensor gradient;
+  Tensor state;  // An AdamWState.
+  double beta = 0;
+  bool nesterov = false;
+};
+
+// out = x / max(norm, eps) for bf16 vectors. The norm is the root of an ExactSum, and the divisor
+// is rounded to bf16, as torch's is.
+struct Normalize {
+  Tensor out;  // May be `x`.
+  Tensor x;
+  Tensor sum_of_squares;
+  float eps = 0;
+};
+
+// Muon's second half: master (fp32) = (1 - lr weight_decay) master - lr scale direction (bf16).
+struct MuonUpdate {
+  Tensor master;
+  Tensor cast;  // Optional, bf16: receives the new `master`.
+  Tensor direction;
+  Tensor state;  // An AdamWState, for the rate and the skip.
+  double scale = 1;
+  double weight_decay = 0;
+};
+
 }  // namespace op
 
 using Operation =
     std::variant<op::Matmul, op::ColumnSum, op::Convert, op::AddTerms, op::Embedding,
                  op::EmbeddingBackward, op::RmsNorm, op::RmsNormBackward, op::Rope, op::Attention,
                  op::AttentionBackward, op::SwiGlu, op::SwiGluBackward, op::CrossEntropy, op::Sum,
-                 op::Assign, op::Clock, op::AdamWPrepare, op::AdamW>;
+                 op::Assign, op::Clock, op::AdamWPrepare, op::AdamW, op::MuonMomentum, op::Normalize, op::MuonUpdate>;
 
 // Owned by its back end, and called by one thread at a time.
 class Kernels {

@@ -24,6 +24,8 @@ struct ParamSpec {
   // The runtime only moves its bytes, and the caller updates it.
   bool has_master = true;
   int group = 0;  // Parameters of different groups never share a flat buffer.
+  // A matrix inside the network, as opposed to an embedding or a head. Muon takes these.
+  bool hidden_matrix = false;
 
   int64_t size() const;
 };

@@ -27,6 +27,9 @@ void run(const op::Assign& op);
 void run(const op::Clock& op);
 void run(const op::AdamWPrepare& op);
 void run(const op::AdamW& op);
+void run(const op::MuonMomentum& op);
+void run(const op::Normalize& op);
+void run(const op::MuonUpdate& op);
 void add_terms(float* out, std::span<const float* const> terms, int64_t size, bool accumulate);
 void copy_to_all(std::span<std::byte* const> places, std::span<const std::byte> from);
 

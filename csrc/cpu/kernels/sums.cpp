@@ -13,8 +13,9 @@ struct PartialSum {
   int64_t last_bad = -1;
 };
 
+template <class T>
 PartialSum sum_blocks(const op::Sum& op, int64_t begin, int64_t end) {
-  const float* x = op.x.row<float>();
+  const T* x = op.x.row<T>();
   PartialSum partial;
   for (int64_t first = begin; first < end; first += op::Sum::kBlock) {
     const int64_t count = std::min(op::Sum::kBlock, end - first);
@@ -27,7 +28,7 @@ PartialSum sum_blocks(const op::Sum& op, int64_t begin, int64_t end) {
     partial.sum.add(sum);
     if (std::isfinite(sum)) continue;
     for (int64_t i = first; i < first + count; ++i) {
-      if (!(std::abs(x[i]) < 0x1p60F)) partial.last_bad = i;
+      if (!(std::abs(load(x + i, 1)[0]) < 0x1p60F)) partial.last_bad = i;
     }
   }
   return partial;
@@ -62,8 +63,10 @@ void run(const op::Sum& op) {
   const int64_t shares = ceil_div(op.x.cols, kShare);
   auto* partials = reinterpret_cast<PartialSum*>(
       scratch(Scratch::kShared, shares * int64_t{sizeof(PartialSum) / sizeof(float)}));
-  parallel_blocks(op.x.cols, kShare, 1, [&](int64_t first, int64_t count) {
-    std::construct_at(partials + first / kShare, sum_blocks(op, first, first + count));
+  with_type_of(op.x, [&]<class T>(T) {
+    parallel_blocks(op.x.cols, kShare, 1, [&](int64_t first, int64_t count) {
+      std::construct_at(partials + first / kShare, sum_blocks<T>(op, first, first + count));
+    });
   });
   for (const PartialSum& partial : std::span(partials, shares)) {
     for (int i = 0; i < ExactSum::kSize; ++i) op.total.row<double>()[i] += partial.sum.values[i];

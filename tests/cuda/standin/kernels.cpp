@@ -7,6 +7,7 @@
 #include "cuda/kernels/documents.cu"
 #include "cuda/kernels/elementwise.cu"
 #include "cuda/kernels/embedding.cu"
+#include "cuda/kernels/muon.cu"
 #include "cuda/kernels/plain_attention.cu"
 #include "cuda/kernels/rms_norm.cu"
 #include "cuda/kernels/scalars.cu"
