@@ -14,7 +14,7 @@ target_link_libraries(test_support PUBLIC test_settings)
 add_library(kernel_suite OBJECT kernels/adamw_test.cpp kernels/attention_test.cpp
   kernels/kernel_test.cpp kernels/linear_test.cpp kernels/muon_test.cpp kernels/rowwise_test.cpp)
 add_library(runtime_suite OBJECT
-  runtime/hooks_test.cpp runtime/runtime_test.cpp runtime/training_test.cpp runtime/wire_test.cpp)
+  runtime/hooks_test.cpp runtime/muon_test.cpp runtime/runtime_test.cpp runtime/training_test.cpp runtime/wire_test.cpp)
 target_link_libraries(kernel_suite PUBLIC test_support)
 target_link_libraries(runtime_suite PUBLIC test_support)
 

@@ -24,6 +24,11 @@ class Declaration {
     const auto deviation = static_cast<float>(context_.config.init_deviation);
     return add(name + ".weight", {rows, cols}, normal_init(deviation), stacked);
   }
+  int hidden_matrix(const std::string& name, int64_t rows, int64_t cols, bool stacked = false) {
+    const int position = matrix(name, rows, cols, stacked);
+    spec_.params.back().hidden_matrix = true;
+    return position;
+  }
   int norm(const std::string& name, int64_t width) {
     return add(name + ".weight", {width}, constant_init(1));
   }

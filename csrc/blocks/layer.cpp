@@ -26,13 +26,13 @@ void Layer::declare(BlockContext& context, int64_t index) {
   const int64_t width = config_.width;
   Declaration unit(context, name);
 
-  qkv_ = {unit.matrix(attention + "q_proj", q_width(config_), width), 3};
-  unit.matrix(attention + "k_proj", kv_width(config_), width, true);
-  unit.matrix(attention + "v_proj", kv_width(config_), width, true);
-  output_ = {unit.matrix(attention + "o_proj", width, q_width(config_))};
-  gate_up_ = {unit.matrix(mlp + "gate_proj", config_.ffn_width, width), 2};
-  unit.matrix(mlp + "up_proj", config_.ffn_width, width, true);
-  down_ = {unit.matrix(mlp + "down_proj", width, config_.ffn_width)};
+  qkv_ = {unit.hidden_matrix(attention + "q_proj", q_width(config_), width), 3};
+  unit.hidden_matrix(attention + "k_proj", kv_width(config_), width, true);
+  unit.hidden_matrix(attention + "v_proj", kv_width(config_), width, true);
+  output_ = {unit.hidden_matrix(attention + "o_proj", width, q_width(config_))};
+  gate_up_ = {unit.hidden_matrix(mlp + "gate_proj", config_.ffn_width, width), 2};
+  unit.hidden_matrix(mlp + "up_proj", config_.ffn_width, width, true);
+  down_ = {unit.hidden_matrix(mlp + "down_proj", width, config_.ffn_width)};
 
   attention_norm_ = unit.norm(name + ".input_layernorm", width);
   mlp_norm_ = unit.norm(name + ".post_attention_layernorm", width);

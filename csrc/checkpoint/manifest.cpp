@@ -1,5 +1,6 @@
 #include "checkpoint/manifest.h"
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <limits>
@@ -34,11 +35,12 @@ DataFingerprint parse_fingerprint(const Json& entry) {
   return file;
 }
 
-SavedTensor parse_tensor(const Json& entry, int64_t files) {
+SavedTensor parse_tensor(const Json& entry, int64_t files, int64_t version) {
   SavedTensor tensor{{entry["name"].string(), {}},
                      entry["trainable"].boolean(),
                      entry["offset"].integer(0, kLargest),
-                     entry["shard_size"].integer(1, kLargest / files)};
+                     entry["shard_size"].integer(1, kLargest / files),
+                     version >= 2 && entry["muon"].boolean()};
   int64_t size = 1;
   for (const Json& extent : entry["shape"].items()) {
     size *=
@@ -53,7 +55,7 @@ SavedTensor parse_tensor(const Json& entry, int64_t files) {
 }  // namespace
 
 std::string stored_name(StateKind kind, const std::string& parameter) {
-  constexpr std::array kPrefixes{"weight/", "exp_avg/", "exp_avg_sq/"};
+  constexpr std::array kPrefixes{"weight/", "exp_avg/", "exp_avg_sq/", "momentum_buffer/"};
   return kPrefixes.at(static_cast<size_t>(kind)) + parameter;
 }
 
@@ -63,7 +65,8 @@ Manifest Manifest::parse(const std::string& text, const std::string& origin) {
   const Json root = Json::parse(text, origin);
   if (root["format"].string() != kFormat)
     root["format"].refuse("this is no checkpoint of flatshard's");
-  if (const int64_t version = root["version"].integer(1, kLargest); version > kCheckpointVersion) {
+  const int64_t version = root["version"].integer(1, kLargest);
+  if (version > kCheckpointVersion) {
     throw NewerCheckpoint(fmt::format(
         "{} has format version {}, and this flatshard reads up to {}; use a newer release", origin,
         version, kCheckpointVersion));
@@ -80,15 +83,16 @@ Manifest Manifest::parse(const std::string& text, const std::string& origin) {
     manifest.run.data.push_back(parse_fingerprint(entry));
   manifest.files = root["files"].integer(1, std::numeric_limits<int>::max());
   for (const Json& entry : root["tensors"].items()) {
-    manifest.tensors.push_back(parse_tensor(entry, manifest.files));
+    manifest.tensors.push_back(parse_tensor(entry, manifest.files, version));
   }
   return manifest;
 }
 
 std::string Manifest::to_json() const {
   using Object = nlohmann::ordered_json;
+  const int64_t version = std::ranges::any_of(tensors, &SavedTensor::muon) ? 2 : 1;
   Object root{{"format", kFormat},
-              {"version", kCheckpointVersion},
+              {"version", version},
               {"step", position.step},
               {"samples", position.samples},
               {"updates", position.updates},
@@ -112,6 +116,7 @@ std::string Manifest::to_json() const {
                                      {"trainable", tensor.trainable},
                                      {"offset", tensor.offset},
                                      {"shard_size", tensor.shard_size}});
+    if (version >= 2) root["tensors"].back()["muon"] = tensor.muon;
   }
   // A file's name need not be UTF-8, and serves only in messages.
   return root.dump(1, ' ', false, Object::error_handler_t::replace) + "\n";

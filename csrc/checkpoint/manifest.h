@@ -13,7 +13,8 @@
 
 namespace flatshard {
 
-inline constexpr int64_t kCheckpointVersion = 1;
+// The latest that is read. A checkpoint is written in the earliest version that can hold it.
+inline constexpr int64_t kCheckpointVersion = 2;
 inline constexpr const char* kManifestFile = "manifest.json";
 
 // A checkpoint that is whole, but of a later format. It must not be passed over as damaged.
@@ -22,9 +23,9 @@ class NewerCheckpoint : public Error {
   using Error::Error;
 };
 
-// What a checkpoint holds of each parameter. A frozen one has only the first.
-enum class StateKind : uint8_t { kWeight, kMean, kSquare };
-inline constexpr int kStateKinds = 3;
+// What a checkpoint holds of each parameter. A frozen one has only the first, AdamW's have the next
+// two, and Muon's the last.
+enum class StateKind : uint8_t { kWeight, kMean, kSquare, kMomentum };
 std::string stored_name(StateKind kind, const std::string& parameter);
 std::string shard_file_name(int64_t index);
 
@@ -34,6 +35,7 @@ struct SavedTensor {
   bool trainable = true;
   int64_t offset = 0;
   int64_t shard_size = 0;
+  bool muon = false;  // Since version 2.
 };
 
 struct Position {

@@ -18,7 +18,7 @@ constexpr int64_t kSmallWindow = int64_t{8} << 20;
 
 }  // namespace
 
-Saver::Saver(Runtime& runtime, const AdamW& optimizer, CheckpointStore store, Options options)
+Saver::Saver(Runtime& runtime, const Optimizer& optimizer, CheckpointStore store, Options options)
     : runtime_(runtime),
       group_(runtime.backend().group()),
       image_(runtime, optimizer),
@@ -39,7 +39,7 @@ void Saver::prepare(std::string job) {
 
 void Saver::begin(const RunIdentity& run, const Position& position) {
   const Mesh& mesh = runtime_.backend().mesh();
-  manifest_ = Manifest{position, run, saved_tensors(runtime_), mesh.shards.size()};
+  manifest_ = Manifest{position, run, image_.tensors(), mesh.shards.size()};
   const fs::path path = store_.draft_of(position.step, job_) / shard_file_name(mesh.shards.index);
   if (mesh.replicas.index > 0) {  // The first replica writes the same values.
     checksum_ = std::async(std::launch::deferred, [] { return std::string(); });

@@ -21,7 +21,7 @@ class Saver {
   };
 
   // Allocates, and waits for no other rank. The runtime and the optimizer outlive it.
-  Saver(Runtime& runtime, const AdamW& optimizer, CheckpointStore store, Options options);
+  Saver(Runtime& runtime, const Optimizer& optimizer, CheckpointStore store, Options options);
   ~Saver();
 
   const ShardImage& image() const { return image_; }

@@ -1,8 +1,8 @@
 #include "checkpoint/shard_image.h"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
+#include <utility>
 
 namespace flatshard {
 
@@ -22,21 +22,27 @@ std::vector<SavedTensor> saved_tensors(const Runtime& runtime) {
   return tensors;
 }
 
-ShardImage::ShardImage(Runtime& runtime, const AdamW& optimizer) : runtime_(runtime) {
+ShardImage::ShardImage(Runtime& runtime, const Optimizer& optimizer)
+    : runtime_(runtime), tensors_(saved_tensors(runtime)) {
+  auto tensor = tensors_.begin();
   std::vector<TensorInfo> listed;
   for (UnitId unit = 0; unit < runtime.unit_count(); ++unit) {
     const UnitLayout& layout = runtime.layout(unit);
     for (int i = 0; i < std::ssize(layout.spec.params); ++i) {
       const ParamSpec& param = layout.spec.params[i];
       const ShardRange range = layout.shard_range(i, runtime.backend().mesh().shards.index);
-      const auto [m, v] = optimizer.moments(unit, range.buffer);
-      const std::array<Tensor, kStateKinds> shards{runtime.shard(unit, range.buffer).master, m, v};
-      for (size_t k = 0; k < shards.size() && shards[k] && range.count > 0; ++k) {
-        const auto kind = static_cast<StateKind>(k);
-        parts_.push_back(
-            {kind, &param, range.first, shards[k].slice_cols(range.offset, range.count)});
+      const bool muon = (tensor++)->muon = param.trainable && !optimizer.adamw_takes(param);
+      const Tensor master = runtime.shard(unit, range.buffer).master;
+      if (!master || range.count == 0) continue;
+      const auto [m, v] = optimizer.moments_of(unit, i);
+      for (const auto& [kind, values] :
+           {std::pair{StateKind::kWeight, master.slice_cols(range.offset, range.count)},
+            {muon ? StateKind::kMomentum : StateKind::kMean, m},
+            {StateKind::kSquare, v}}) {
+        if (!values) continue;
+        parts_.push_back({kind, &param, range.first, values});
         listed.push_back({stored_name(kind, param.name), {range.count}});
-        size_ += parts_.back().values.bytes();
+        size_ += values.bytes();
       }
     }
   }

@@ -14,8 +14,10 @@ std::vector<SavedTensor> saved_tensors(const Runtime& runtime);
 // It holds views only. The runtime and the optimizer outlive it. Use it between steps.
 class ShardImage {
  public:
-  ShardImage(Runtime& runtime, const AdamW& optimizer);
+  ShardImage(Runtime& runtime, const Optimizer& optimizer);
 
+  // `saved_tensors`, each with its optimizer.
+  const std::vector<SavedTensor>& tensors() const { return tensors_; }
   int64_t size() const { return size_; }
   // Fills host memory of the back end with the file's bytes from `offset` on. Waits for the device.
   void copy_out(int64_t offset, std::span<std::byte> window) const;
@@ -31,6 +33,7 @@ class ShardImage {
   };
 
   Runtime& runtime_;
+  std::vector<SavedTensor> tensors_;
   std::vector<Part> parts_;
   std::string header_;
   int64_t size_ = 0;

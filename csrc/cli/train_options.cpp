@@ -33,6 +33,19 @@ double parse_seconds(const std::string& text) {
   return seconds;
 }
 
+void add_muon_options(OptionTable& t, TrainOptions& o) {
+  t.group("With --optimizer muon");
+  t.number("muon-lr", o.muon_lr, "Muon's peak rate, which follows the same schedule [--lr]");
+  t.number("muon-weight-decay", o.muon_weight_decay, "For Muon's matrices [--weight-decay]");
+  t.number("muon-momentum", o.muon_momentum, "Decay of the gradient's mean [0.95]");
+  t.toggle("muon-no-nesterov", o.muon_no_nesterov, "Take the plain momentum, not Nesterov's");
+  t.number("muon-ns-steps", o.muon_ns_steps, "Steps of the Newton-Schulz iteration [5]");
+  t.add("muon-adjust-lr", ValueKind::kSingle, "RULE",
+        "How a matrix's shape scales its rate: original, match_rms_adamw or spectral_unclamped, as "
+        "in torch [match_rms_adamw]",
+        [&o](const std::string& typed) { o.muon_adjust_lr = muon_scaling_named(typed); });
+}
+
 }  // namespace
 
 void add_device_options(OptionTable& t, DeviceOptions& o) {
@@ -96,7 +109,10 @@ void add_train_options(OptionTable& t, TrainOptions& o) {
   t.number("seed", o.seed, "Of the initial weights and the order of the data");
   t.toggle("no-shuffle", o.no_shuffle, "Take the sequences in the order of the files");
 
-  t.group("AdamW");
+  t.group("Optimizer");
+  t.choice("optimizer", o.optimizer,
+           {{"adamw", OptimizerKind::kAdamW}, {"muon", OptimizerKind::kMuon}},
+           "muon takes the layers' matrices, and leaves the rest to AdamW");
   t.number("lr", o.lr, "The peak learning rate");
   t.number("min-lr", o.min_lr, "The rate at the last step [a tenth of --lr]");
   t.number("warmup", o.warmup, "Steps over which the rate rises to its peak");
@@ -112,9 +128,11 @@ void add_train_options(OptionTable& t, TrainOptions& o) {
   t.number("weight-decay", o.adamw.weight_decay, "For matrices; norms and biases have none");
   t.number("clip", o.adamw.clip, "The largest global gradient norm; 0 for no limit");
 
+  add_muon_options(t, o);
+
   t.group("Speed and memory");
   t.choice("dtype", o.dtype, {{"fp32", DType::kF32}, {"bf16", DType::kBF16}},
-           "Of weights and activations; masters, gradients and AdamW stay fp32");
+           "Of weights and activations; masters, gradients and moments stay fp32");
   t.choice("reduce-dtype", o.reduce_dtype, {{"fp32", DType::kF32}, {"bf16", DType::kBF16}},
            "Of gradients on the wire; they are added in fp32 either way");
   t.number("zero", o.zero,

@@ -168,6 +168,7 @@ std::vector<Prediction> search(const Job& job, const Hardware& hardware, Freedom
 
 ModelSize size_of_model(Job job) {
   job.options.recompute = 0;
+  job.options.optimizer = OptimizerKind::kAdamW;  // Muon's products are not the model's.
   const Rehearsal run = rehearse(job, {.most_rounds = 1});
   double flops = 0;
   for (const Entry& entry : run.record.entries) flops += entry.work.flops;
@@ -196,7 +197,8 @@ Timeline predict_timeline(const Job& job, const Hardware& hardware) {
       return;
     }
     const std::string_view kernel = entry.name;
-    const bool updates = kernel == "Sum" || kernel.starts_with("AdamW");
+    const bool updates = kernel == "Sum" || kernel == "Normalize" || kernel == "Matmul" ||
+                         kernel.starts_with("AdamW") || kernel.starts_with("Muon");
     if (entry.stream != step.compute() || (hooks.empty() && !updates)) return;
     const std::string name = hooks.empty() ? "optimizer" : hooks.back().unit;
     const std::string category = hooks.empty() ? "optimizer" : hooks.back().activity;

@@ -204,9 +204,10 @@ Region Recorder::locate(const char* name, const char* operand, const void* data,
 void Recorder::note(Stream& stream, const Effects& effects, const char* label) {
   Entry entry{effects.name, number_of(stream), effects.work, label};
   entry.scope = static_cast<int>(record_.scopes.size()) - 1;
-  for (const auto& [operand, use, tensor] : effects.operands) {
+  for (auto [operand, use, tensor] : effects.operands) {
     if (!tensor) continue;
     const int64_t element = size_of(tensor.dtype);
+    if (tensor.stride == 0) tensor.rows = 1;  // One row, for several peers.
     const Region shape = tensor.contiguous() ? Region{.row_bytes = tensor.bytes()}
                                              : Region{.row_bytes = tensor.cols * element,
                                                       .stride = tensor.stride * element,

@@ -81,6 +81,12 @@ void Runtime::State::prefetch(Unit& unit) {
 
 void Runtime::prefetch(UnitId unit) { state_->prefetch(state_->unit(unit)); }
 
+void Runtime::gather_ahead(UnitId id) {
+  RuntimeUnit& unit = state_->unit(id);
+  const bool is_early = std::ranges::count(state_->order.upcoming(), id, &Visit::unit) > 0;
+  if (unit.kept || is_early) state_->prefetch(unit);
+}
+
 UnitId Runtime::slot_user(UnitId unit) const {
   const Slot* slot = state_->weight_slots.home(state_->unit(unit).id);
   return slot == nullptr || slot->holders.empty() ? kNoUnit : slot->holders.back();

@@ -82,6 +82,7 @@ int Runtime::unit_count() const { return static_cast<int>(state_->units.size());
 const UnitLayout& Runtime::layout(UnitId unit) const { return state_->unit(unit).layout; }
 Shard Runtime::shard(UnitId unit, int buffer) const { return state_->unit(unit).shards.at(buffer); }
 Backend& Runtime::backend() const { return state_->backend; }
+const RuntimeOptions& Runtime::options() const { return state_->options; }
 Stream& Runtime::compute() const { return *state_->compute; }
 bool Runtime::has_gradient(UnitId unit) const { return state_->unit(unit).has_gradient; }
 Tensor Runtime::exposed_ms() const { return state_->exposed_ms; }

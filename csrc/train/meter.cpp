@@ -4,7 +4,7 @@
 
 namespace flatshard {
 
-Meter::Meter(Runtime& runtime, const AdamW& optimizer)
+Meter::Meter(Runtime& runtime, const Optimizer& optimizer)
     : runtime_(runtime),
       optimizer_state_(optimizer.state()),
       store_(runtime.backend()),

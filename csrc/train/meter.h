@@ -16,7 +16,7 @@ struct Reading {
 
 class Meter {
  public:
-  Meter(Runtime& runtime, const AdamW& optimizer);
+  Meter(Runtime& runtime, const Optimizer& optimizer);
 
   // Where the model adds up its losses.
   Tensor loss_sum() const { return loss_sum_; }

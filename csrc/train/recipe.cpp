@@ -24,6 +24,11 @@ void check_not_negative(const char* flag, double value) {
   if (!std::isfinite(value) || value < 0) fail("{} is {}, but must be 0 or more", flag, value);
 }
 
+void check_decay(const char* flag, double beta) {
+  if (std::isnan(beta) || beta < 0 || beta >= 1)
+    fail("{} is {}, but must be at least 0 and below 1", flag, beta);
+}
+
 void check_batches(const TrainOptions& o) {
   check_count("--steps", o.steps, 1);
   check_count("--seq-len", o.seq_len, 1, int64_t{1} << 24);  // Positions are exact in fp32.
@@ -43,11 +48,8 @@ void check_optimizer(const TrainOptions& o) {
   check_not_negative("--weight-decay", o.adamw.weight_decay);
   check_not_negative("--clip", o.adamw.clip);
   check_count("--warmup", o.warmup, 0);
-  for (const auto& [flag, beta] :
-       {std::pair{"--beta1", o.adamw.beta1}, {"--beta2", o.adamw.beta2}}) {
-    if (std::isnan(beta) || beta < 0 || beta >= 1)
-      fail("{} is {}, but must be at least 0 and below 1", flag, beta);
-  }
+  check_decay("--beta1", o.adamw.beta1);
+  check_decay("--beta2", o.adamw.beta2);
   // A weight with no gradient would get 0 / 0.
   if (!std::isnormal(static_cast<float>(o.adamw.eps)) || o.adamw.eps < 0) {
     fail("--eps is {}, but must be above 0 in fp32", o.adamw.eps);
@@ -69,6 +71,27 @@ void check_sharding(const TrainOptions& o) {
   if (o.device.replicas > 1) {
     fail("--replicas {} {}; use --replicas 1, or drop --reproducible", o.device.replicas, kWhy);
   }
+}
+
+void check_muon(const TrainOptions& o) {
+  for (const auto& [flag, given] : {std::pair{"--muon-lr", o.muon_lr.has_value()},
+                                    {"--muon-weight-decay", o.muon_weight_decay.has_value()},
+                                    {"--muon-momentum", o.muon_momentum.has_value()},
+                                    {"--muon-no-nesterov", o.muon_no_nesterov},
+                                    {"--muon-ns-steps", o.muon_ns_steps.has_value()},
+                                    {"--muon-adjust-lr", o.muon_adjust_lr.has_value()}}) {
+    if (given && o.optimizer != OptimizerKind::kMuon) {
+      fail("{} has no effect without --optimizer muon; add that, or drop it", flag);
+    }
+  }
+  check_not_negative("--muon-lr", o.muon_lr.value_or(0));
+  const MuonOptions muon = muon_options(o);
+  if (!std::isfinite(muon.lr_scale)) {
+    fail("--muon-lr follows the schedule of --lr, which is {}; give a rate above 0", o.lr);
+  }
+  check_not_negative("--muon-weight-decay", muon.weight_decay);
+  check_decay("--muon-momentum", muon.momentum);
+  check_count("--muon-ns-steps", muon.iteration.steps, 1, 99);
 }
 
 // The divisor that takes the least time, counting the ranks that would idle, and then the largest.
@@ -94,6 +117,7 @@ void check_recipe(const TrainOptions& o) {
   if (o.model.empty()) fail("--model is required: a preset, a config.json or a model folder");
   check_batches(o);
   check_optimizer(o);
+  check_muon(o);
   check_count("--save-every", o.save_every, 0);
   check_count("--keep", o.keep, 1);
   check_count("--stop-after", o.stop_after.value_or(1), 1);
@@ -121,6 +145,17 @@ BatchPlan::BatchPlan(const TrainOptions& options, int rank_count)
     : ranks(rank_count),
       micro_batch(options.micro_batch ? *options.micro_batch : choose_micro_batch(options, ranks)),
       rounds(ceil_div(options.global_batch / micro_batch, ranks)) {}
+
+MuonOptions muon_options(const TrainOptions& o) {
+  MuonOptions muon;
+  if (o.muon_lr && *o.muon_lr != o.lr) muon.lr_scale = *o.muon_lr / o.lr;
+  muon.weight_decay = o.muon_weight_decay.value_or(o.adamw.weight_decay);
+  muon.momentum = o.muon_momentum.value_or(muon.momentum);
+  muon.nesterov = !o.muon_no_nesterov;
+  muon.scaling = o.muon_adjust_lr.value_or(muon.scaling);
+  muon.iteration.steps = o.muon_ns_steps.value_or(muon.iteration.steps);
+  return muon;
+}
 
 double learning_rate(const TrainOptions& o, int64_t step) {
   const auto share = [](int64_t part, int64_t whole) {

@@ -27,4 +27,7 @@ struct BatchPlan {
 // one, and the last step has the minimum.
 double learning_rate(const TrainOptions& options, int64_t step);
 
+// The --muon options, with the defaults of those that were not given.
+MuonOptions muon_options(const TrainOptions& options);
+
 }  // namespace flatshard

@@ -92,7 +92,8 @@ std::string data_difference(const std::vector<DataFingerprint>& before,
 std::string tensor_difference(const std::vector<SavedTensor>& before,
                               const std::vector<SavedTensor>& now) {
   const auto describe = [](const SavedTensor& tensor) {
-    return tensor.info.shape_text() + (tensor.trainable ? "" : ", frozen");
+    return tensor.info.shape_text() + (tensor.trainable ? "" : ", frozen") +
+           (tensor.muon ? ", Muon's" : "");
   };
   Settings left;
   for (const SavedTensor& tensor : before) left[tensor.info.name] = describe(tensor);
@@ -112,7 +113,8 @@ void check_same_run(const CheckpointReader& reader, const RunIdentity& run,
   const Manifest& saved = reader.manifest();
   std::string problem;
   Settings before = saved.run.fixed;
-  before.try_emplace("--doc-mask", Inputs::kNoDocMask);  // For a release that did not have it.
+  // For a release that did not have these.
+  before.insert({{"--doc-mask", Inputs::kNoDocMask}, {"--optimizer", "adamw"}});
   for (const std::string& one : differences(before, run.fixed)) {
     problem += (problem.empty() ? "" : "; ") + one;
   }
@@ -178,6 +180,7 @@ RunIdentity identify_run(const TrainOptions& o, const Inputs& inputs, const Batc
   constexpr std::array kSchedules{"constant", "cosine", "linear", "wsd"};
   Settings fixed = model_settings(inputs.model.config);
   fixed.insert({{"the initial weights", initial_weights(inputs)},
+                {"--optimizer", o.optimizer == OptimizerKind::kMuon ? "muon" : "adamw"},
                 {"--seq-len", text(o.seq_len)},
                 {"--seed", text(o.seed)},
                 {"--doc-mask", inputs.doc_mask},
@@ -200,6 +203,15 @@ RunIdentity identify_run(const TrainOptions& o, const Inputs& inputs, const Batc
                       {"--replicas", text(o.device.replicas)},
                       {"--reproducible", text(o.device.reproducible)},
                       {"the number of ranks", text(plan.ranks)}};
+  if (o.optimizer == OptimizerKind::kMuon) {
+    const MuonOptions muon = muon_options(o);
+    adjustable.insert({{"--muon-lr", text(o.muon_lr.value_or(o.lr))},
+                       {"--muon-weight-decay", text(muon.weight_decay)},
+                       {"--muon-momentum", text(muon.momentum)},
+                       {"--muon-no-nesterov", text(!muon.nesterov)},
+                       {"--muon-ns-steps", text(muon.iteration.steps)},
+                       {"--muon-adjust-lr", text(name_of(muon.scaling))}});
+  }
   return {inputs.model.config_json, std::move(fixed), std::move(adjustable),
           inputs.data.fingerprint()};
 }

@@ -48,8 +48,8 @@ void introduce(const TrainOptions& options, const Inputs& inputs, Trainer& train
 Position take_up(const TrainOptions& options, const Inputs& inputs, const RunIdentity& identity,
                  Trainer& trainer, const RunFolder& folder, const Saver& saver) {
   ProcessGroup& group = trainer.runtime().backend().group();
-  const auto checkpoint = find_checkpoint(group, saver.store(), identity,
-                                          saved_tensors(trainer.runtime()), options.steps);
+  const auto checkpoint =
+      find_checkpoint(group, saver.store(), identity, saver.image().tensors(), options.steps);
   const Position position = checkpoint ? checkpoint->manifest().position : Position{};
   agree(group, [&] {
     if (!checkpoint && folder.has_model()) {
@@ -57,8 +57,12 @@ Position take_up(const TrainOptions& options, const Inputs& inputs, const RunIde
            options.out.string());
     }
     if (group.rank() == 0) saver.store().remove_drafts();
-    // Four bytes a parameter for the model, and twelve for a checkpoint.
-    if (position.step < options.steps) folder.check_room(16 * trainer.parameter_count());
+    // Four bytes a parameter for the model, and for a checkpoint twelve, or eight with Muon.
+    int64_t bytes = 0;
+    for (const SavedTensor& tensor : saver.image().tensors()) {
+      bytes += tensor.info.size() * (tensor.muon ? 12 : 16);
+    }
+    if (position.step < options.steps) folder.check_room(bytes);
   });
   agree(group, [&] {
     if (!checkpoint) return inputs.set_weights(trainer.runtime(), options.seed);
@@ -88,6 +92,9 @@ void train(ProcessGroup& group, TrainOptions options, const BlockFactory& extra_
   std::unique_ptr<Backend> backend = open_device(group, options.device);
   // A wrong kernel must stop a run, not spoil it.
   if (cuda) check_device(*backend, options.dtype, options.doc_mask);
+  if (cuda && options.optimizer == OptimizerKind::kMuon && options.dtype != DType::kBF16) {
+    check_device(*backend, DType::kBF16);  // Which Muon's products always are.
+  }
   options = plan::fit_to_device(*backend, device,
                                 {options, inputs->model.config, group.size(), extra_blocks});
   std::optional<Trainer> trainer;

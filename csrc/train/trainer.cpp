@@ -6,6 +6,15 @@
 #include "checkpoint/shard_image.h"
 
 namespace flatshard {
+namespace {
+
+std::unique_ptr<Optimizer> make_optimizer(Runtime& runtime, const TrainOptions& options) {
+  if (options.optimizer == OptimizerKind::kAdamW)
+    return std::make_unique<AdamW>(runtime, options.adamw);
+  return std::make_unique<Muon>(runtime, options.adamw, muon_options(options));
+}
+
+}  // namespace
 
 Trainer::Trainer(Backend& backend, const TrainOptions& options, const ModelConfig& config,
                  const BlockFactory& extra_blocks)
@@ -24,9 +33,9 @@ Trainer::Trainer(Backend& backend, const TrainOptions& options, const ModelConfi
               .recompute = options.recompute.value_or(config.layers),
               .keep_weights = options.zero < 3},
              extra_blocks),
-      optimizer_(runtime_, options.adamw),
+      optimizer_(make_optimizer(runtime_, options)),
       loader_(runtime_, options, plan_),
-      meter_(runtime_, optimizer_),
+      meter_(runtime_, *optimizer_),
       targets_{step_tokens(), step_tokens()},
       store_(backend) {
   if (options.doc_mask) divisor_ = store_.make(MemoryKind::kActivations, DType::kF64, 1, 1);
@@ -53,7 +62,7 @@ int64_t Trainer::peak_bytes() const {
 // that the host queues itself. The first two steps also settle the order of the gathers.
 void Trainer::queue_step(int64_t step, int64_t rounds) {
   loader_.upload();
-  optimizer_.set_lr(learning_rate(options_, step));
+  optimizer_->set_lr(learning_rate(options_, step));
   if (divisor_) {
     const int64_t targets = std::max<int64_t>(targets_.at(step % 2), 1);
     runtime_.launch(op::Assign{divisor_, static_cast<double>(targets)});
@@ -80,7 +89,7 @@ void Trainer::queue_update(int64_t rounds) {
   // Before the update: after it, the next step's first gather would have to wait its turn.
   runtime_.all_reduce(meter_.loss_sum(), "the loss");
   runtime_.compute().begin_range("optimizer", "");
-  optimizer_.step();
+  optimizer_->step();
   runtime_.compute().end_range("optimizer", "");
 }
 
@@ -102,7 +111,7 @@ StepMetrics Trainer::measure_step(int64_t step) {
 
 // The last of the ranks' culprits in the model, which is the first that backward reached.
 std::string Trainer::culprit() const {
-  const ParamSpec* mine = optimizer_.culprit(measured_);
+  const ParamSpec* mine = optimizer_->culprit(measured_);
   const auto named = all_gather_text(runtime_.backend().group(), mine != nullptr ? mine->name : "");
   std::string last = "the model as a whole";
   for (const SavedTensor& tensor : saved_tensors(runtime_)) {

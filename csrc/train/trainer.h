@@ -20,7 +20,7 @@ class Trainer {
   ~Trainer() { runtime_.drain(); }
 
   Runtime& runtime() { return runtime_; }
-  AdamW& optimizer() { return optimizer_; }
+  Optimizer& optimizer() { return *optimizer_; }
   const BatchPlan& plan() const { return plan_; }
   int64_t parameter_count() const;
 
@@ -57,7 +57,7 @@ class Trainer {
   BatchPlan plan_;
   Runtime runtime_;
   Transformer model_;
-  AdamW optimizer_;
+  std::unique_ptr<Optimizer> optimizer_;
   Loader loader_;
   Meter meter_;
   std::array<int64_t, 2> targets_;  // Of the steps that are under way, even and odd.

@@ -246,11 +246,11 @@ struct MuonUpdate {
 
 }  // namespace op
 
-using Operation =
-    std::variant<op::Matmul, op::ColumnSum, op::Convert, op::AddTerms, op::Embedding,
-                 op::EmbeddingBackward, op::RmsNorm, op::RmsNormBackward, op::Rope, op::Attention,
-                 op::AttentionBackward, op::SwiGlu, op::SwiGluBackward, op::CrossEntropy, op::Sum,
-                 op::Assign, op::Clock, op::AdamWPrepare, op::AdamW, op::MuonMomentum, op::Normalize, op::MuonUpdate>;
+using Operation = std::variant<op::Matmul, op::ColumnSum, op::Convert, op::AddTerms, op::Embedding,
+                               op::EmbeddingBackward, op::RmsNorm, op::RmsNormBackward, op::Rope,
+                               op::Attention, op::AttentionBackward, op::SwiGlu, op::SwiGluBackward,
+                               op::CrossEntropy, op::Sum, op::Assign, op::Clock, op::AdamWPrepare,
+                               op::AdamW, op::MuonMomentum, op::Normalize, op::MuonUpdate>;
 
 // Owned by its back end, and called by one thread at a time.
 class Kernels {

@@ -92,6 +92,7 @@ class Runtime {
   const UnitLayout& layout(UnitId unit) const;
   Shard shard(UnitId unit, int buffer) const;
   Backend& backend() const;
+  const RuntimeOptions& options() const;
   Stream& compute() const;
   // Makes another stream of the caller's the compute stream. Its work follows that of the last.
   void move_compute_to(Stream& stream);
@@ -128,6 +129,9 @@ class Runtime {
   // collectives.
   void begin_update();
   void end_update(UnitId id);
+  // After `end_update`, in an update that goes on for long: starts the unit's gather if it keeps
+  // its weights, or if the next step is expected to begin with it.
+  void gather_ahead(UnitId id);
   // Whether a backward has reached the unit's gradient shards since `clear_gradients`.
   bool has_gradient(UnitId unit) const;
   void clear_gradients();

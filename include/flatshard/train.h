@@ -15,6 +15,7 @@ namespace flatshard {
 
 enum class TokenDtype : uint8_t { kUint16, kUint32 };
 enum class Schedule : uint8_t { kConstant, kCosine, kLinear, kWsd };
+enum class OptimizerKind : uint8_t { kAdamW, kMuon };
 
 // A plain value. Each field is the flag of the same name, which `flatshard train --help` explains.
 struct TrainOptions {
@@ -41,6 +42,15 @@ struct TrainOptions {
   int64_t warmup = 0;
   Schedule schedule = Schedule::kCosine;
   AdamWOptions adamw;
+
+  OptimizerKind optimizer = OptimizerKind::kAdamW;
+  // For Muon alone. Unless given, the first two are AdamW's, and the others those of MuonOptions.
+  std::optional<double> muon_lr;
+  std::optional<double> muon_weight_decay;
+  std::optional<double> muon_momentum;
+  std::optional<int> muon_ns_steps;
+  std::optional<MuonScaling> muon_adjust_lr;
+  bool muon_no_nesterov = false;
 
   int64_t save_every = 0;  // 0 for twice an hour.
   int64_t keep = 2;

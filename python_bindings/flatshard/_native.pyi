@@ -99,6 +99,14 @@ class LayerPass:
         /,
     ) -> None: ...
 
+class MuonRounds:
+    def __init__(
+        self, job: Job, matrices: Sequence[tuple[int, int, int, int]], stress: int | None
+    ) -> None: ...
+    def step(
+        self, steps: Sequence[tuple[Sequence[_Operand], tuple[Any, ...]] | None], /
+    ) -> None: ...
+
 def lone_group() -> Group: ...
 def weight_gradient(
     job: Job, out: _Operand, d_y: _Operand, x: _Operand, accumulate: bool, /

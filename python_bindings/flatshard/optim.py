@@ -1,4 +1,4 @@
-"""AdamW on the runtime's fused kernel."""
+"""Optimizers on the runtime's own kernels."""
 
 import math
 from collections.abc import Callable
@@ -9,16 +9,24 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from flatshard import _native
-from flatshard._kernels import ABSENT, operand
-from flatshard._native import FlatshardError
+from flatshard._kernels import operand
+from flatshard._muon import Muon
 from flatshard._operations import norms
 from flatshard._tensor import ShardedTensor
-from flatshard._unit import Param, param_of
+from flatshard._updating import (
+    COLUMNS,
+    GRAD_SCALE,
+    LR,
+    SKIP,
+    STEP_SIZE,
+    V_SCALE,
+    bf16_cast,
+    check_sharded_alike,
+    sharded_fp32,
+    updating,
+)
 
-__all__ = ["AdamW"]
-
-# The columns of op::AdamWState that the kernel reads.
-_LR, _SKIP, _GRAD_SCALE, _STEP_SIZE, _V_SCALE, _COLUMNS = 1, 3, 4, 5, 6, 8
+__all__ = ["AdamW", "Muon"]
 
 
 class AdamW(torch.optim.AdamW):
@@ -49,7 +57,7 @@ class AdamW(torch.optim.AdamW):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         for tensor in param_group["params"]:
-            _sharded_fp32(tensor)
+            sharded_fp32(tensor, "AdamW")
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -65,17 +73,11 @@ class AdamW(torch.optim.AdamW):
             self._check_state(tensor)
         rows = iter(self._kernel_states(members, tensors))
 
-        units = {_sharded_fp32(tensor).unit for tensor in tensors}
-        started = [unit for unit in units if unit.model.engine is not None]
-        cast_is_right = [unit for unit in started if unit.weights.cast_at == unit.edits.count]
-        for unit in units:
-            unit.edits.count += 1
-        for group, part in zip(self.param_groups, members, strict=True):
-            settings = (*map(float, group["betas"]), group["eps"], group["weight_decay"])
-            for tensor in part:
-                self._update(tensor, next(rows), settings)
-        for unit in cast_is_right:
-            unit.weights.cast_at = unit.edits.count
+        with updating([sharded_fp32(tensor, "AdamW") for tensor in tensors]):
+            for group, part in zip(self.param_groups, members, strict=True):
+                settings = (*map(float, group["betas"]), group["eps"], group["weight_decay"])
+                for tensor in part:
+                    self._update(tensor, next(rows), settings)
         return loss
 
     def _check_state(self, tensor: ShardedTensor) -> None:
@@ -84,28 +86,23 @@ class AdamW(torch.optim.AdamW):
             state["step"] = torch.zeros((), dtype=torch.float32, device=tensor.device)
             state["exp_avg"], state["exp_avg_sq"] = (torch.zeros_like(tensor) for _ in range(2))
         state["step"] = state["step"].to(tensor.device)
-        for other in (tensor.grad, state["exp_avg"], state["exp_avg_sq"]):
-            if not isinstance(other, ShardedTensor) or other._partition != tensor._partition:
-                raise FlatshardError(
-                    f"the gradient or the state of {tensor._partition.name} is not sharded as the "
-                    "parameter is; load it with torch.distributed.checkpoint's set_state_dict"
-                )
+        check_sharded_alike(tensor, tensor.grad, state["exp_avg"], state["exp_avg_sq"])
 
     def _kernel_states(self, members: list[list[Any]], tensors: list[Any]) -> Tensor:
         """A row for each parameter, since each counts its own steps."""
-        rows = torch.zeros(len(tensors), _COLUMNS, dtype=torch.float64, device=tensors[0].device)
+        rows = torch.zeros(len(tensors), COLUMNS, dtype=torch.float64, device=tensors[0].device)
         steps = [self.state[tensor]["step"] for tensor in tensors]
-        rows[:, _GRAD_SCALE] = 1
+        rows[:, GRAD_SCALE] = 1
         if self.max_grad_norm is not None:
             self.grad_norm = norm = norms([tensor.grad for tensor in tensors], 2).norm()
-            rows[:, _SKIP] = ~norm.isfinite()
+            rows[:, SKIP] = ~norm.isfinite()
             if self.max_grad_norm < math.inf:
-                rows[:, _GRAD_SCALE] = (self.max_grad_norm / (norm + 1e-6)).clamp(max=1)
+                rows[:, GRAD_SCALE] = (self.max_grad_norm / (norm + 1e-6)).clamp(max=1)
         for group in self.param_groups:
             for option in ("amsgrad", "maximize", "differentiable"):
                 if group.get(option):
                     raise NotImplementedError(f"flatshard.optim.AdamW does not implement {option}")
-        counts = torch.stack(steps) + (1 - rows[:, _SKIP])
+        counts = torch.stack(steps) + (1 - rows[:, SKIP])
         torch._foreach_copy_(steps, counts.float().unbind())
         sizes = [len(part) for part in members]
         for group, block, count in zip(
@@ -115,45 +112,24 @@ class AdamW(torch.optim.AdamW):
             strict=True,
         ):
             beta1, beta2 = group["betas"]
-            block[:, _LR] = group["lr"]
-            block[:, _STEP_SIZE] = block[:, _LR] / (1 - beta1**count)
-            block[:, _V_SCALE] = (1 - beta2**count).rsqrt()
+            block[:, LR] = group["lr"]
+            block[:, STEP_SIZE] = block[:, LR] / (1 - beta1**count)
+            block[:, V_SCALE] = (1 - beta2**count).rsqrt()
         return rows
 
     def _update(self, tensor: Any, row: Tensor, settings: Any) -> None:
         if tensor._partition.count == 0:
             return
-        param, state = _sharded_fp32(tensor), self.state[tensor]
-        unit, cast = param.unit, None
-        if unit.model.engine is not None:
-            cast = unit.weights.cast_views.get(param.index)
-        is_bf16 = cast is not None and cast.dtype == torch.bfloat16
-        unit.model.world.follow_stream()
+        param, state = sharded_fp32(tensor, "AdamW"), self.state[tensor]
+        world = param.unit.model.world
+        world.follow_stream()
         _native.adamw(
-            unit.model.world.job,
+            world.job,
             operand(tensor._local),
             operand(state["exp_avg"]._local),
             operand(state["exp_avg_sq"]._local),
-            operand(cast) if cast is not None and is_bf16 else ABSENT,
+            bf16_cast(param),
             operand(tensor.grad._local),
             operand(row),
             settings,
         )
-        if cast is not None and not is_bf16:
-            cast.copy_(tensor._local)
-
-
-def _sharded_fp32(tensor: Tensor) -> Param:
-    param = param_of(tensor)
-    if param is None or param.tensor is not tensor:
-        raise FlatshardError(
-            f"flatshard.optim.AdamW takes the parameters of a sharded model, but one of shape "
-            f"{tuple(tensor.shape)} is not; make it after fully_shard, and give ignored_params "
-            "to torch.optim"
-        )
-    if tensor.dtype != torch.float32:
-        raise FlatshardError(
-            f"flatshard.optim.AdamW needs float32 parameters, but {param.partition.name} is "
-            f"{tensor.dtype}; choose the compute type with MixedPrecisionPolicy"
-        )
-    return param

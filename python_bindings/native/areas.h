@@ -12,5 +12,6 @@ void bind_job(nb::module_& module);
 void bind_engine(nb::module_& module);
 void bind_kernels(nb::module_& module);
 void bind_layer(nb::module_& module);
+void bind_muon(nb::module_& module);
 
 }  // namespace flatshard::python

@@ -125,19 +125,23 @@ Runtime& Job::add_runtime(RuntimeOptions options) {
 }
 
 void Job::retire(Runtime& runtime) noexcept {
-  retired_.push_back(&runtime);
+  retire([this, &runtime] {
+    runtime.drain();
+    runtimes_.remove_if([&](const Runtime& candidate) { return &candidate == &runtime; });
+  });
+}
+
+void Job::retire(std::function<void()> destroy) noexcept {
+  retired_.push_back(std::move(destroy));
   destroy_retired();
 }
 
 void Job::destroy_retired() {
   if (retired_.empty() || CallbackScope::active() || closed_ || !can_clean_up()) return;
-  const std::vector<Runtime*> retired = std::exchange(retired_, {});
+  const auto retired = std::exchange(retired_, {});
   const nb::gil_scoped_release release;
   const std::scoped_lock lock(mutex_);
-  for (Runtime* runtime : retired) {
-    runtime->drain();
-    runtimes_.remove_if([&](const Runtime& candidate) { return &candidate == runtime; });
-  }
+  for (const auto& destroy : retired) destroy();
 }
 
 void Job::close() {

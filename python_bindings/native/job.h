@@ -54,6 +54,8 @@ class Job {
   Runtime& add_runtime(RuntimeOptions options);
   // For a destructor, which the garbage collector may run anywhere.
   void retire(Runtime& runtime) noexcept;
+  // The same for anything else that holds some of the back end: `destroy` runs under the lock.
+  void retire(std::function<void()> destroy) noexcept;
 
   int gpu() const { return gpu_; }
   // Whether it may be destroyed: this is not a forked child, and no stream can be stuck.
@@ -85,7 +87,7 @@ class Job {
   std::atomic<bool> failed_ = false;
   std::atomic<bool> closed_ = false;
   std::exception_ptr interruption_;
-  std::vector<Runtime*> retired_;  // Guarded by the GIL.
+  std::vector<std::function<void()>> retired_;  // Guarded by the GIL.
 };
 
 }  // namespace flatshard::python

@@ -10,4 +10,5 @@ NB_MODULE(_native, module) {
   python::bind_engine(module);
   python::bind_kernels(module);
   python::bind_layer(module);
+  python::bind_muon(module);
 }

@@ -156,8 +156,10 @@ def with_a_poisoned_token(job, positions):
     return {"model": folder, "dtype": "bf16", "no_shuffle": True, "weight_decay": 0, "ranks": 3}
 
 
-def test_a_gradient_that_is_not_finite_skips_the_step_on_all_ranks(job):
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_a_gradient_that_is_not_finite_skips_the_step_on_all_ranks(job, optimizer):
     options = with_a_poisoned_token(job, [6 * 13 + 70]) | {"keep": 9, "schedule": "constant"}
+    options["optimizer"] = optimizer
     job.train(stop_after=1, **options)
     done = succeed(job.command(stop_after=2, **options))
     assert done.stderr.count("the gradient of model.norm.weight is not finite at step 2") == 1

@@ -40,6 +40,7 @@ SETTINGS = [
     (2, {"model_type": "qwen2"}, {"zero": 2, "micro_batch": 1, "save_every": 1, "stress": 1}),
     (3, {"tie_word_embeddings": True}, {"dtype": "bf16", "recompute": "all", "global_batch": 16}),
     (4, {"model_type": "qwen3", "head_dim": 8}, {"dtype": "bf16", "zero": 2, "micro_batch": 2}),
+    (3, {"model_type": "qwen2"}, {"optimizer": "muon"}),
     (5, {}, {"reproducible": True, "recompute": "auto", "tensorboard": True}),
     (4, {}, {"replicas": 2, "zero": 1, "reduce_dtype": "bf16", "micro_batch": 1}),
     (3, {"tie_word_embeddings": True}, {"replicas": 3, "dtype": "bf16"}),

@@ -7,15 +7,15 @@ from support import DEVICE, STANDIN, succeed
 
 from pytorch.run import command, environment
 
-CORE = ("graphs", "interface", "optimizers", "tensors", "saving", "failures")
+CORE = ("graphs", "interface", "optimizers", "muon", "tensors", "saving", "failures")
 OVER_MESSAGES = ("weights_tied_across_units", "ranks_use_different_parameters", "accumulation")
 
 
 @pytest.mark.parametrize(
     ("launcher", "ranks", "selection"),
     [
-        ("none", 1, ("graphs", "interface", "tensors", "failures", "ecosystem")),
-        ("torchrun", 2, ("graphs", "saving", "transformers_t5")),
+        ("none", 1, ("graphs", "interface", "tensors", "failures", "ecosystem", "muon_is_torchs")),
+        ("torchrun", 2, ("graphs", "saving", "muon_is_torchs", "transformers_t5")),
         ("mpirun", 3, CORE),
         ("mpirun", 4, ("hybrid",)),
         ("tcp", 2, OVER_MESSAGES),
@@ -27,13 +27,13 @@ def test_scenarios(launcher, ranks, selection):
 
 @pytest.mark.skipif(not STANDIN.exists(), reason="built without CUDA")
 def test_the_cuda_back_end_on_its_stand_ins():
-    adamw = ("fused_adamw_is_torchs", "fused_adamw_keeps_the_cast_right")
+    fused = ("fused_adamw_is_torchs", "fused_adamw_keeps_the_cast_right", "muon_is_torchs")
     mistakes = ("next_step_is_right_after_an_exception", "ranks_build_different_models")
     check(
         "mpirun",
         2,
         "standin",
-        (*OVER_MESSAGES, "bf16_compute", "gradients_travel_as_bf16", *adamw, *mistakes),
+        (*OVER_MESSAGES, "bf16_compute", "gradients_travel_as_bf16", *fused, *mistakes),
     )
 
 

@@ -18,6 +18,7 @@ FILES = (
     "graphs",
     "interface",
     "optimizers",
+    "muon",
     "tensors",
     "saving",
     "hybrid",
