@@ -11,14 +11,15 @@ add_compile_options(-g1 -fsanitize=fuzzer-no-link,address,undefined -fno-sanitiz
 add_link_options(-fsanitize=fuzzer,address,undefined)
 
 set(root ${PROJECT_SOURCE_DIR}/../..)
-set(sources config_json crlf_text file json megatron npy raw_tokens rope_config safetensors sniff
-  token_file token_layout)
+set(sources config_json crlf_text document_index file json megatron npy raw_tokens rope_config safetensors
+  sniff token_file token_layout)
 list(TRANSFORM sources REPLACE ".+" "${root}/csrc/io/\\0.cpp")
-add_library(parsers STATIC targets.cpp ${sources} ${root}/csrc/core/tensor.cpp)
+add_library(parsers STATIC targets.cpp ${sources} ${root}/csrc/core/tensor.cpp
+  ${root}/csrc/checkpoint/manifest.cpp)
 target_include_directories(parsers PUBLIC ${root}/include ${root}/csrc ${root}/tests)
 target_link_libraries(parsers PRIVATE spdlog::spdlog nlohmann_json::nlohmann_json)
 
-foreach(target tokens npy megatron datatrove safetensors safetensors_index config)
+foreach(target tokens npy megatron datatrove safetensors safetensors_index config manifest)
   add_executable(${target} entry.cpp)
   target_compile_definitions(${target} PRIVATE FUZZ_TARGET=${target})
   target_link_libraries(${target} PRIVATE parsers)

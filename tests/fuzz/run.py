@@ -66,6 +66,7 @@ def seeds() -> dict[str, list[bytes]]:
         ],
         "safetensors_index": [encoded({"weight_map": {"a": "./b/c.safetensors", "d": "e"}})],
         "config": configs(),
+        "manifest": [path.read_bytes() for path in HERE.parent.glob("python/**/manifest.json")],
     }
 
 

@@ -4,6 +4,7 @@
 #include <limits>
 #include <stdexcept>
 
+#include "checkpoint/manifest.h"
 #include "flatshard/error.h"
 #include "io/config_json.h"
 #include "io/safetensors.h"
@@ -41,6 +42,9 @@ void read_tokens(const fs::path& path, std::optional<int> token_bytes = std::nul
   std::vector<int32_t> ids(tokens.size());
   tokens.read(0, ids, std::numeric_limits<int32_t>::max());
   require(std::ranges::min(ids) >= 0, "no id is negative");
+  std::vector<uint8_t> ends(tokens.size());
+  tokens.documents().mark_ends(0, ends);
+  require(ends.empty() || ends.back() == 1, "the last token ends a document");
 }
 
 }  // namespace
@@ -100,6 +104,15 @@ void config(std::string_view input) {
     require(again.vocab_size == source.config.vocab_size, "export keeps the vocabulary");
   } catch (const Error& error) {
     throw std::logic_error(std::string("the exported config is refused: ") + error.what());
+  }
+}
+
+void manifest(std::string_view input) {
+  const std::string written = Manifest::parse(std::string(input), "manifest.json").to_json();
+  try {
+    require(Manifest::parse(written, "written").to_json() == written, "it is read as written");
+  } catch (const Error& error) {
+    throw std::logic_error(std::string("a written manifest is refused: ") + error.what());
   }
 }
 

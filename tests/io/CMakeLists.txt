@@ -3,7 +3,8 @@ flatshard_test(io
           training_data_test.cpp weights_test.cpp)
 
 # Compiled here, though never linked, so that a change to a parser cannot break them unseen.
-add_library(fuzz_targets OBJECT ../fuzz/targets.cpp)
+add_library(fuzz_targets OBJECT ../fuzz/targets.cpp ../fuzz/entry.cpp)
+target_compile_definitions(fuzz_targets PRIVATE FUZZ_TARGET=tokens)
 target_compile_options(fuzz_targets PRIVATE -O0)
 target_include_directories(fuzz_targets PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(fuzz_targets PRIVATE flatshard_internal)
