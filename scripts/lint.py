@@ -1,4 +1,4 @@
-"""Runs clang-format, clang-tidy, ruff and mypy on the given files, or on the whole repository.
+"""Runs the linters and layers.py on the given files, or on the whole repository.
 
 clang-tidy reads the compile commands of build/release, or of FLATSHARD_BUILD.
 """
@@ -12,6 +12,8 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from layers import violations
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = Path(os.environ.get("FLATSHARD_BUILD", ROOT / "build" / "release"))
@@ -75,8 +77,10 @@ def main() -> None:
                 print("Not in this build, so not seen by clang-tidy:", *left)
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             failed = sum(not passed for passed in pool.map(passes, commands))
-    print(f"lint: {len(commands) - failed} passed, {failed} failed")
-    sys.exit(1 if failed else 0)
+    wrong = [line for path in cpp for line in violations(path.relative_to(ROOT), path.read_text())]
+    summary = f"lint: {len(commands) - failed} passed, {failed} failed, {len(wrong)} wrong includes"
+    print(*wrong, summary, sep="\n")
+    sys.exit(1 if failed or wrong else 0)
 
 
 if __name__ == "__main__":
