@@ -9,8 +9,7 @@
 #include "cli/report_command.h"
 #include "cli/shell_words.h"
 #include "cli/train_options.h"
-#include "train/inputs.h"
-#include "train/recipe.h"
+#include "step/recipe.h"
 
 namespace flatshard::cli {
 namespace {

@@ -6,7 +6,7 @@
 #include "cli/shell_words.h"
 #include "core/readable.h"
 #include "io/json.h"
-#include "train/recipe.h"
+#include "step/recipe.h"
 
 namespace flatshard::cli {
 namespace {

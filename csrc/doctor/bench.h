@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "doctor/transfer.h"
+#include "doctor/host_link.h"
 
 namespace flatshard::doctor {
 
@@ -75,7 +75,7 @@ class Bench {
   Stream& stream_;
   bool is_reference_;
   bool inner_rounding_ = false;
-  Transfer transfer_;
+  HostLink transfer_;
   std::vector<Tracked> tracked_;
   std::array<bool, std::variant_size_v<Operation>> launched_{};
 };

@@ -3,7 +3,7 @@
 #include "core/fail.h"
 #include "core/readable.h"
 #include "doctor/checks.h"
-#include "doctor/transfer.h"
+#include "doctor/host_link.h"
 #include "flatshard/random.h"
 
 namespace flatshard::doctor {
@@ -29,7 +29,7 @@ class CollectiveChecker {
 
   void all_gather(DType dtype, int64_t count, bool in_place) {
     const auto stream = backend_.make_stream(StreamRole::kGather);
-    Transfer device(backend_, *stream);
+    HostLink device(backend_, *stream);
     const Tensor whole = device.make(dtype, 1, ranks_ * count, MemoryKind::kWeightSlots);
     const Tensor shard = in_place ? whole.slice_cols(rank_ * count, count)
                                   : device.make(dtype, 1, count, MemoryKind::kComputeShards);
@@ -44,7 +44,7 @@ class CollectiveChecker {
 
   void reduce_scatter(int64_t count, bool accumulate) {
     const auto stream = backend_.make_stream(StreamRole::kReduce);
-    Transfer device(backend_, *stream);
+    HostLink device(backend_, *stream);
     const Tensor whole = device.make(DType::kF32, 1, ranks_ * count, MemoryKind::kGradientSlots);
     const Tensor shard = device.make(DType::kF32, 1, count, MemoryKind::kGradients);
     constexpr double kBefore = 1000;
@@ -57,7 +57,7 @@ class CollectiveChecker {
 
   void all_reduce() {
     const auto stream = backend_.make_stream(StreamRole::kCompute);
-    Transfer device(backend_, *stream);
+    HostLink device(backend_, *stream);
     const Tensor values = device.make(DType::kF64, 1, Communicator::kMaxAllReduce);
     device.write(values, pattern(rank_, 0, values.size()));
     peers_.all_reduce(*stream, values, "the doctor's check");
@@ -67,10 +67,10 @@ class CollectiveChecker {
   // With the next rank alone: connecting every pair would cost a large job much time and memory.
   void exchange(int64_t count) {
     const auto stream = backend_.make_stream(StreamRole::kReduce);
-    Transfer device(backend_, *stream);
+    HostLink device(backend_, *stream);
     const int previous = (rank_ + ranks_ - 1) % ranks_;
-    const flatshard::Transfer sent{device.make(DType::kBF16, 1, count), (rank_ + 1) % ranks_};
-    const flatshard::Transfer received{device.make(DType::kBF16, 1, count), previous};
+    const Transfer sent{device.make(DType::kBF16, 1, count), (rank_ + 1) % ranks_};
+    const Transfer received{device.make(DType::kBF16, 1, count), previous};
     device.write(sent.rows, pattern(rank_, 0, count));
     peers_.exchange(*stream, {&sent, 1}, {&received, 1}, "the doctor's check");
     expect("exchange", received.rows, device.read(received.rows), pattern(previous, 0, count));

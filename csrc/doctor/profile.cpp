@@ -7,8 +7,8 @@
 #include <chrono>
 
 #include "core/arithmetic.h"
+#include "doctor/host_link.h"
 #include "doctor/speed.h"
-#include "doctor/transfer.h"
 #include "flatshard/random.h"
 #include "plan/effects.h"
 #include "plan/fit.h"
@@ -46,7 +46,7 @@ class Profiler {
 
   // Long products are nearly all arithmetic, and short ones much more memory: two equations.
   plan::Rates rates(DType dtype) {
-    Transfer device(backend_, *compute_);
+    HostLink device(backend_, *compute_);
     const Timing many = time(linear_layers(device, dtype, sizes_.tokens, 2));
     const Timing few = time(linear_layers(device, dtype, sizes_.tokens / 8, sizes_.copies));
     const double determinant = many.flops * few.bytes - few.flops * many.bytes;
@@ -60,7 +60,7 @@ class Profiler {
   }
 
   double memory_bytes_per_s() {
-    Transfer device(backend_, *compute_);
+    HostLink device(backend_, *compute_);
     const Tensor state = device.make(DType::kF64, 1, sizeof(op::AdamWState) / sizeof(double));
     const auto vector = [&] { return noise(device, DType::kF32, 1, sizes_.unit); };
     Operations updates;
@@ -73,13 +73,13 @@ class Profiler {
   }
 
   double kernel_seconds() {
-    Transfer device(backend_, *compute_);
+    HostLink device(backend_, *compute_);
     const op::Assign nothing{device.make(DType::kF64, 1, 1)};
     return time(Operations(8 * kTinyCalls, nothing)).seconds / (8 * kTinyCalls);
   }
 
   plan::Link link(int on_node, bool direct) {
-    Transfer device(backend_, *wire_);
+    HostLink device(backend_, *wire_);
     Communicator& peers = backend_.communicator();
     const int ranks = backend_.group().size();
     const int64_t count = round_up(ceil_div(sizes_.unit, ranks), kAlignment);
@@ -105,7 +105,7 @@ class Profiler {
     };
 
     // Products that outlast a run of collectives, alone and then beside them.
-    Transfer operands(backend_, *compute_);
+    HostLink operands(backend_, *compute_);
     const Operations layer = linear_layers(operands, DType::kBF16, sizes_.tokens / 2, 1);
     const double layer_seconds = time(layer).seconds;
     const int pairs =
@@ -159,7 +159,7 @@ class Profiler {
   }
 
   // The three products of each, by kind, so that no weight is used twice in a row.
-  Operations linear_layers(Transfer& device, DType dtype, int64_t tokens, int count) {
+  Operations linear_layers(HostLink& device, DType dtype, int64_t tokens, int count) {
     const int64_t in = sizes_.width;
     const int64_t out = 3 * in;
     const Tensor x = noise(device, dtype, tokens, in);
@@ -175,7 +175,7 @@ class Profiler {
     return products;
   }
 
-  Operations attention(Transfer& device, DType dtype) {
+  Operations attention(HostLink& device, DType dtype) {
     const auto [width, tokens, seq_len, head_dim, unit, copies] = sizes_;
     const auto heads = [&, rows = tokens](int64_t cols) {
       return noise(device, dtype, rows, cols);
@@ -188,7 +188,7 @@ class Profiler {
   }
 
   // A GPU multiplies constants faster than real data, because they draw less power.
-  Tensor noise(Transfer& device, DType dtype, int64_t rows, int64_t cols) {
+  Tensor noise(HostLink& device, DType dtype, int64_t rows, int64_t cols) {
     const Tensor matrix = device.make(dtype, rows, cols);
     const Random random(++draws_, "noise");
     Values block(4099);

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "core/fail.h"
-#include "doctor/transfer.h"
+#include "doctor/host_link.h"
 #include "flatshard/cpu.h"
 
 namespace flatshard::doctor {

@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "core/fail.h"
-#include "doctor/transfer.h"
+#include "doctor/host_link.h"
 #include "flatshard/random.h"
 
 namespace flatshard::doctor {
@@ -25,7 +25,7 @@ class Stopwatch {
   std::vector<double> matmul_flops(DType dtype) {
     std::vector<double> rates;
     for (const int64_t n : {128, 256, 384, 512, 768, 1024, 1536, 2048, 4096, 8192}) {
-      Transfer device(backend_, *stream_);
+      HostLink device(backend_, *stream_);
       const Tensor a = noise(device, dtype, n);
       const op::Matmul product{device.make(dtype, n, n), a, noise(device, dtype, n), false, true};
       const auto seconds = time([&] { backend_.kernels().launch(*stream_, product); });
@@ -38,7 +38,7 @@ class Stopwatch {
   std::vector<double> memory_bytes_per_s() {
     std::vector<double> rates;
     for (int64_t count = kLargestOperand / 16; count <= kLargestOperand; count *= 4) {
-      Transfer device(backend_, *stream_);
+      HostLink device(backend_, *stream_);
       const Tensor from = device.make(DType::kF32, 1, count);
       const Tensor to = device.make(DType::kF32, 1, count);
       stream_->fill(from.data, 1, from.bytes());  // Untouched pages would all be one page.
@@ -52,7 +52,7 @@ class Stopwatch {
   Measurements::Collectives collectives() {
     Communicator& peers = backend_.communicator();
     const char* label = "the doctor's timing";
-    Transfer device(backend_, *stream_);
+    HostLink device(backend_, *stream_);
     const Tensor sums = device.make(DType::kF64, 1, ExactSum::kSize);
     return {sharded([&](Tensor whole, Tensor shard) {
               peers.all_gather(*stream_, whole, shard, label);
@@ -90,7 +90,7 @@ class Stopwatch {
     const int ranks = backend_.group().size();
     CollectiveSpeed speed;
     for (int64_t count = kShardUnit;; count *= 4) {
-      Transfer device(backend_, *stream_);
+      HostLink device(backend_, *stream_);
       const Tensor whole = device.make(DType::kF32, 1, ranks * count, MemoryKind::kGradientSlots);
       const Tensor shard = device.make(DType::kF32, 1, count, MemoryKind::kGradients);
       stream_->fill(shard.data, 0, shard.bytes());
@@ -105,7 +105,7 @@ class Stopwatch {
   }
 
   // A GPU multiplies constants faster than real data, because they draw less power.
-  Tensor noise(Transfer& device, DType dtype, int64_t n) {
+  Tensor noise(HostLink& device, DType dtype, int64_t n) {
     const Tensor matrix = device.make(dtype, n, n);
     const Random random(0, "noise");
     Values block(16 * n);

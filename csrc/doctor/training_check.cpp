@@ -5,8 +5,8 @@
 
 #include "core/fail.h"
 #include "doctor/checks.h"
+#include "doctor/host_link.h"
 #include "doctor/reference.h"
-#include "doctor/transfer.h"
 #include "flatshard/optimizer.h"
 #include "flatshard/transformer.h"
 
@@ -61,7 +61,7 @@ std::vector<Step> train_steps(Backend& backend, DType dtype, const std::vector<S
   initialize_weights(runtime, 0);
   optimizer.set_lr(3e-3);
 
-  Transfer device(backend, runtime.compute());
+  HostLink device(backend, runtime.compute());
   const MicroBatch batch{device.make(DType::kI32, 1, kSeqLen),
                          device.make(DType::kI32, 1, kSeqLen)};
   const Tensor loss_sum = device.make(DType::kF64, 1, ExactSum::kSize);

@@ -6,7 +6,7 @@
 #include "core/arithmetic.h"
 #include "core/fail.h"
 #include "core/readable.h"
-#include "train/recipe.h"
+#include "step/recipe.h"
 
 namespace flatshard::plan {
 namespace {
@@ -103,6 +103,8 @@ Footprint footprint_of(const Job& job, Device device) {
     found.host = run.memory.bytes[static_cast<size_t>(MemoryKind::kHost)];
     found.workspace += 64 * kMiB;  // Packed operands, messages in transit, and threads.
   } else {
+    // cuDNN takes packed documents from bf16 copies of its eight operands.
+    if (job.options.doc_mask) found.workspace += found.workspace * 4 / 3;
     found.workspace += page_rounding(run.record) + 32 * kMiB;           // The last is cuBLASLt's.
     if (job.options.device.reproducible) found.workspace += 64 * kMiB;  // Slices in transit.
   }

@@ -4,7 +4,7 @@
 
 #include "core/arithmetic.h"
 #include "plan/simulation.h"
-#include "train/recipe.h"
+#include "step/recipe.h"
 
 namespace flatshard::plan {
 namespace {

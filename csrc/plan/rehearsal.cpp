@@ -8,7 +8,7 @@
 #include "io/model_source.h"
 #include "plan/checker.h"
 #include "plan/recorder.h"
-#include "train/trainer.h"
+#include "step/trainer.h"
 
 namespace flatshard {
 namespace plan {

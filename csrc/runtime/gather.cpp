@@ -42,7 +42,7 @@ void Runtime::State::give_slot_to_last_holder(Slot& slot) {
 void Runtime::State::gather(Unit& unit, Slot& slot) {
   slot.drained->block(*gathers);
   unit.updated->block(*gathers);
-  maybe_delay(*gathers);
+  delays.maybe(*gathers);
   for (size_t b = 0; b < unit.shards.size(); ++b) {
     const FlatBuffer& buffer = unit.layout.buffers[b];
     const Shard& shard = unit.shards[b];

@@ -3,7 +3,6 @@
 #include <map>
 
 #include "core/arithmetic.h"
-#include "flatshard/random.h"
 
 namespace flatshard {
 namespace {
@@ -123,7 +122,7 @@ void MuonRounds::finish(Stream& compute, std::span<const MatrixStep> steps,
 }
 
 void MuonRounds::collect(Stream& compute, const Round& round, std::span<const MatrixStep> steps) {
-  maybe_delay(compute);
+  delays_.maybe(compute);
   for (const Matrix& matrix : round.matrices) {
     if (!matrix.direction || steps[matrix.index].sits_out) continue;
     op::MuonMomentum momentum = steps[matrix.index].momentum;
@@ -134,7 +133,7 @@ void MuonRounds::collect(Stream& compute, const Round& round, std::span<const Ma
   written_->block(*exchanges_);
   exchange(round, steps, Way::kToOwners);
   collected_->record(*exchanges_);
-  maybe_delay(compute);
+  delays_.maybe(compute);
 }
 
 void MuonRounds::send_back(Stream& compute, const Round& round, std::span<const MatrixStep> steps) {
@@ -172,24 +171,14 @@ void MuonRounds::exchange(const Round& round, std::span<const MatrixStep> steps,
     const Tensor piece = to_owners ? matrix.direction : matrix.result;
     if (piece) pieces.push_back({piece, matrix.shard});
   }
-  maybe_delay(*exchanges_);
+  delays_.maybe(*exchanges_);
   backend_.communicator().exchange(*exchanges_, to_owners ? pieces : wholes,
                                    to_owners ? wholes : pieces,
                                    to_owners ? "Muon's directions" : "Muon's updates");
 }
 
 void MuonRounds::await(Stream& compute, Event& event) {
-  const Tensor clock = options_.exposed_ms;
-  if (clock) backend_.kernels().launch(compute, op::Clock{clock, -1});
-  event.block(compute);
-  if (clock) backend_.kernels().launch(compute, op::Clock{clock, +1});
-}
-
-void MuonRounds::maybe_delay(Stream& stream) {
-  if (!options_.delay_seed) return;
-  const uint64_t drawn =
-      Random(*options_.delay_seed + backend_.group().rank(), "Muon").bits(++draws_);
-  if (drawn % 4 == 0) stream.delay(std::chrono::microseconds(drawn / 4 % 4000));
+  count_wait(backend_.kernels(), compute, options_.exposed_ms, [&] { event.block(compute); });
 }
 
 }  // namespace flatshard

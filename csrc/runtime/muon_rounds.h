@@ -20,6 +20,7 @@
 #include <optional>
 
 #include "runtime/orthogonalizer.h"
+#include "runtime/stream_aids.h"
 
 namespace flatshard {
 
@@ -80,11 +81,10 @@ class MuonRounds {
   void send_back(Stream& compute, const Round& round, std::span<const MatrixStep> steps);
   void apply(Stream& compute, const Round& round, std::span<const MatrixStep> steps);
   void await(Stream& compute, Event& event);
-  void maybe_delay(Stream& stream);
 
   Backend& backend_;
   Options options_;
-  uint64_t draws_ = 0;
+  RandomDelays delays_{options_.delay_seed, backend_.group().rank(), "Muon"};
   TensorStore store_;
   Orthogonalizer orthogonalizer_;
   std::vector<Round> rounds_;

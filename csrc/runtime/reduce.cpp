@@ -29,7 +29,7 @@ void Runtime::State::reduce(Unit& unit, bool accumulate) {
     // Every replica holds the earlier sum, and the next must count it once.
     accumulate = accumulate && backend.mesh().replicas.index == 0;
   }
-  maybe_delay(*reductions);
+  delays.maybe(*reductions);
   for (size_t b = 0; b < unit.shards.size(); ++b) {
     const FlatBuffer& buffer = unit.layout.buffers[b];
     if (!buffer.trainable) continue;
@@ -47,7 +47,7 @@ void Runtime::State::sum_replicas(Unit& unit) {
   if (!std::exchange(unit.awaits_replicas, false)) return;
   shard_reduced->record(*reductions);
   shard_reduced->block(*replica_sums);
-  maybe_delay(*replica_sums);
+  delays.maybe(*replica_sums);
   for (const Shard& shard : unit.shards) {
     if (shard.gradient) wire.sum_replicas(*replica_sums, unit.layout.spec, shard.gradient);
   }

@@ -106,7 +106,7 @@ ParamViews Runtime::before_forward(UnitId id, Pass pass) {
   ++unit.open_forwards;
   if (pass == Pass::kTraining) ++unit.awaited_backwards;
   s.prefetch();
-  s.maybe_delay(*s.compute);
+  s.delays.maybe(*s.compute);
   s.compute->begin_range("forward", unit.name());
   return weights;
 }
@@ -133,7 +133,7 @@ BackwardViews Runtime::before_backward(UnitId id, Needs needs) {
   unit.gradients = unit.unreduced;
   unit.open_backwards.push_back(needs);
   s.prefetch();
-  s.maybe_delay(*s.compute);
+  s.delays.maybe(*s.compute);
   s.compute->begin_range("backward", unit.name());
   return views;
 }
@@ -178,7 +178,7 @@ void Runtime::end_update(UnitId id) {
   RuntimeUnit& unit = s.unit(id);
   if (s.alone) return;
   unit.updated->record(*s.compute);
-  s.maybe_delay(*s.compute);
+  s.delays.maybe(*s.compute);
   Slot* slot = s.weight_slots.home(id);
   if (slot == nullptr || slot->content != id) return;
   slot->content = kNoUnit;

@@ -23,6 +23,7 @@
 #include "flatshard/runtime.h"
 #include "runtime/gradient_wire.h"
 #include "runtime/slot_pools.h"
+#include "runtime/stream_aids.h"
 #include "runtime/visit_order.h"
 
 namespace flatshard {
@@ -88,16 +89,7 @@ struct Runtime::State {
   // Brackets the compute stream's wait for a collective with the clock.
   template <class Wait>
   void exposed(Wait wait) {
-    backend.kernels().launch(*compute, op::Clock{exposed_ms, -1});
-    wait();
-    backend.kernels().launch(*compute, op::Clock{exposed_ms, +1});
-  }
-
-  void maybe_delay(Stream& stream) {
-    if (!options.delay_seed) return;
-    const uint64_t drawn =
-        Random(*options.delay_seed + backend.group().rank(), "delay").bits(++draws);
-    if (drawn % 4 == 0) stream.delay(std::chrono::microseconds(drawn / 4 % 4000));
+    count_wait(backend.kernels(), *compute, exposed_ms, wait);
   }
 
   Backend& backend;
@@ -105,7 +97,7 @@ struct Runtime::State {
   bool alone;  // One rank's shard is the whole, so it is used in place and nothing is sent.
   bool replicated = backend.mesh().replicas.size() > 1;
   bool in_last_pass = false;
-  uint64_t draws = 0;
+  RandomDelays delays{options.delay_seed, backend.group().rank(), "delay"};
 
   TensorStore store{backend};
   Tensor exposed_ms = store.make(MemoryKind::kActivations, DType::kF64, 1, 1);

@@ -6,6 +6,7 @@
 #include "core/arithmetic.h"
 #include "core/fail.h"
 #include "core/log.h"
+#include "step/recipe.h"
 
 namespace flatshard {
 namespace {
@@ -20,20 +21,6 @@ std::optional<int> token_bytes(const TrainOptions& options) {
 }
 
 }  // namespace
-
-ModelSource resolve_model_for(const TrainOptions& options) {
-  ModelSource model = resolve_model(options.model);
-  if (options.recompute > model.config.layers) {
-    fail("--recompute {} is more than the {} layers of {}; use `all`",
-         options.recompute.value_or(0), model.config.layers, model.name);
-  }
-  if (const int64_t eos = options.eos_token.value_or(0);
-      eos < 0 || eos >= model.config.vocab_size) {
-    fail("--eos-token {} is not in the vocabulary of {}, whose ids are 0 to {}", eos, model.name,
-         model.config.vocab_size - 1);
-  }
-  return model;
-}
 
 Inputs::Inputs(const TrainOptions& options, int rank, int ranks)
     : model(resolve_model_for(options)),

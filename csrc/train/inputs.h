@@ -11,9 +11,6 @@
 
 namespace flatshard {
 
-// The model, checked against the options that depend on its shape.
-ModelSource resolve_model_for(const TrainOptions& options);
-
 struct Inputs {
   static constexpr const char* kNoDocMask = "off";
 

@@ -88,7 +88,7 @@ unsigned Loop::run_until(int64_t last) {
   int64_t samples = position_.samples;
   for (int64_t step = first;; ++step, samples += options_.global_batch) {
     try {
-      if (step <= last) trainer.read_batch(parts_.inputs.data, samples);
+      if (step <= last) trainer.loader().read_batch(parts_.inputs.data, samples);
     } catch (const Error&) {
       fault_ =
           std::current_exception();  // The model is sound, so it is saved before the job fails.
@@ -109,7 +109,7 @@ void Loop::queue_step(int64_t step) {
   Stream& compute = parts_.trainer.runtime().compute();
   const bool traced = tracer_ != nullptr && step >= first_traced_;
   if (traced) tracer_->begin_step(compute, step);
-  parts_.trainer.queue_step(step);
+  parts_.trainer.queue_step(step, parts_.trainer.plan().rounds);
   if (traced) tracer_->end_step(compute);
 }
 
@@ -147,7 +147,7 @@ Loop::Ballot Loop::vote() {
       flag(fault_ != nullptr, kFault) |
       flag(options_.save_every == 0 && now - last_save_ >= kLongestWithoutSave, kSaveIsOverdue) |
       flag(parts_.saver.is_writing(), kStillWriting));
-  const Ballot mine{votes, parts_.trainer.own_targets()};
+  const Ballot mine{votes, parts_.trainer.loader().targets()};
   std::vector<Ballot> all(group_.size());
   group_.all_gather(std::as_bytes(std::span(&mine, 1)), std::as_writable_bytes(std::span(all)));
   Ballot total;

@@ -9,11 +9,12 @@
 #include <exception>
 
 #include "checkpoint/saver.h"
+#include "step/trainer.h"
+#include "train/inputs.h"
 #include "train/progress.h"
 #include "train/run_folder.h"
 #include "train/stop_signals.h"
 #include "train/tracer.h"
-#include "train/trainer.h"
 
 namespace flatshard {
 

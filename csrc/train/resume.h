@@ -5,8 +5,8 @@
 
 #include "checkpoint/reader.h"
 #include "checkpoint/store.h"
+#include "step/recipe.h"
 #include "train/inputs.h"
-#include "train/recipe.h"
 
 namespace flatshard {
 

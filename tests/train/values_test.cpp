@@ -6,8 +6,8 @@
 #include <random>
 
 #include "core/readable.h"
+#include "step/recipe.h"
 #include "support/expect_error.h"
-#include "train/recipe.h"
 
 namespace flatshard {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "flatshard/transformer.h"
 #include "io/training_data.h"
-#include "train/recipe.h"
+#include "step/recipe.h"
 
 namespace flatshard {
 

@@ -1,31 +1,31 @@
-#include "doctor/transfer.h"
+#include "doctor/host_link.h"
 
 #include <exception>
 
 namespace flatshard::doctor {
 
-Transfer::~Transfer() {
+HostLink::~HostLink() {
   try {
     stream_.synchronize();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a transfer has thrown it.
   }
 }
 
-std::byte* Transfer::staging(int64_t bytes) {
+std::byte* HostLink::staging(int64_t bytes) {
   if (!staging_ || staging_.get_deleter().bytes < bytes) {
     staging_ = backend_.allocate(bytes, MemoryKind::kHost);
   }
   return staging_.get();
 }
 
-void Transfer::write(Tensor tensor, std::span<const double> values) {
+void HostLink::write(Tensor tensor, std::span<const double> values) {
   std::byte* host = staging(tensor.bytes());
   for (int64_t i = 0; i < tensor.size(); ++i) store(host, tensor.dtype, i, values[i]);
   stream_.copy(tensor.data, host, tensor.bytes());
   stream_.synchronize();
 }
 
-Values Transfer::read(Tensor tensor) {
+Values HostLink::read(Tensor tensor) {
   std::byte* host = staging(tensor.bytes());
   stream_.copy(host, tensor.data, tensor.bytes());
   stream_.synchronize();

@@ -11,13 +11,13 @@ namespace flatshard::doctor {
 using Values = std::vector<double>;
 
 // Tensors on a device, and the stream that works on them. Each transfer waits for the stream.
-class Transfer {
+class HostLink {
  public:
-  Transfer(Backend& backend, Stream& stream)
+  HostLink(Backend& backend, Stream& stream)
       : backend_(backend), stream_(stream), store_(backend) {}
-  Transfer(const Transfer&) = delete;
-  Transfer& operator=(const Transfer&) = delete;
-  ~Transfer();
+  HostLink(const HostLink&) = delete;
+  HostLink& operator=(const HostLink&) = delete;
+  ~HostLink();
 
   Tensor make(DType dtype, int64_t rows, int64_t cols, MemoryKind kind = MemoryKind::kActivations) {
     return store_.make(kind, dtype, rows, cols);

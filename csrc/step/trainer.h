@@ -3,11 +3,10 @@
 #pragma once
 
 #include "flatshard/train.h"
-#include "train/inputs.h"
-#include "train/loader.h"
-#include "train/meter.h"
-#include "train/metrics_log.h"
-#include "train/recipe.h"
+#include "step/loader.h"
+#include "step/meter.h"
+#include "step/metrics.h"
+#include "step/recipe.h"
 
 namespace flatshard {
 
@@ -21,19 +20,15 @@ class Trainer {
 
   Runtime& runtime() { return runtime_; }
   Optimizer& optimizer() { return *optimizer_; }
+  Loader& loader() { return loader_; }
   const BatchPlan& plan() const { return plan_; }
   int64_t parameter_count() const;
 
-  // A step is read, queued and then measured. The next may be queued before that.
-  void read_batch(const TrainingData& data, int64_t consumed) {
-    loader_.read_batch(data, consumed);
-  }
+  // A step is read by the loader, queued and then measured. The next may be queued before that.
   // With --doc-mask the count of a step's targets is in the data. Before it is queued, the caller
   // adds up the ranks' counts of what they have read.
-  int64_t own_targets() const { return loader_.targets(); }
   void set_targets(int64_t step, int64_t count) { targets_.at(step % 2) = count; }
-  void queue_step(int64_t step) { queue_step(step, plan_.rounds); }
-  // The planner cuts a long step short.
+  // `rounds` is the plan's, unless the planner cuts a long step short.
   void queue_step(int64_t step, int64_t rounds);
   StepMetrics measure_step(int64_t step);
   // The parameter that made the last measured step be skipped. Every rank calls it together.

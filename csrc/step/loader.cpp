@@ -1,4 +1,4 @@
-#include "train/loader.h"
+#include "step/loader.h"
 
 #include <algorithm>
 

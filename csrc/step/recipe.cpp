@@ -1,4 +1,4 @@
-#include "train/recipe.h"
+#include "step/recipe.h"
 
 #include <algorithm>
 #include <cmath>
@@ -133,6 +133,20 @@ void check_recipe(const TrainOptions& o) {
   if (o.cuda_graph && o.trace) fail("--trace cannot see into a graph; drop it or --cuda-graph");
   if (o.cuda_graph && o.stress)
     fail("--stress cannot vary a captured graph; drop it or --cuda-graph");
+}
+
+ModelSource resolve_model_for(const TrainOptions& options) {
+  ModelSource model = resolve_model(options.model);
+  if (options.recompute > model.config.layers) {
+    fail("--recompute {} is more than the {} layers of {}; use `all`",
+         options.recompute.value_or(0), model.config.layers, model.name);
+  }
+  if (const int64_t eos = options.eos_token.value_or(0);
+      eos < 0 || eos >= model.config.vocab_size) {
+    fail("--eos-token {} is not in the vocabulary of {}, whose ids are 0 to {}", eos, model.name,
+         model.config.vocab_size - 1);
+  }
+  return model;
 }
 
 std::string describe_sharding(const TrainOptions& o) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "flatshard/train.h"
+#include "io/model_source.h"
 
 namespace flatshard {
 
@@ -9,6 +10,9 @@ namespace flatshard {
 void check_options(const TrainOptions& options);
 // The same, without asking for the data and the folder, which a plan does not need.
 void check_recipe(const TrainOptions& options);
+
+// The model, checked against the options that depend on its shape.
+ModelSource resolve_model_for(const TrainOptions& options);
 
 // Such as "ZeRO-3, 2 replicas, bf16 on the wire".
 std::string describe_sharding(const TrainOptions& options);

@@ -1,4 +1,4 @@
-#include "train/trainer.h"
+#include "step/trainer.h"
 
 #include <algorithm>
 #include <numeric>

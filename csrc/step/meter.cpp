@@ -1,4 +1,4 @@
-#include "train/meter.h"
+#include "step/meter.h"
 
 #include <utility>
 

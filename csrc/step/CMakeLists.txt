@@ -1,0 +1,1 @@
+flatshard_folder(step SOURCES loader.cpp meter.cpp recipe.cpp trainer.cpp)

@@ -1,0 +1,29 @@
+// What is known of a step once it has run. Plain values.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+namespace flatshard {
+
+// The ranks' own time a step, without their waits for collectives, since it was last compared.
+struct Pace {
+  int slowest_rank = 0;
+  double slowest_ms = 0;
+  double median_ms = 0;
+};
+
+struct StepMetrics {
+  int64_t step = 0;
+  double loss = 0;
+  double grad_norm = 0;
+  double lr = 0;
+  double step_ms = 0;
+  double tokens_per_s = 0;
+  double exposed_comm_ms = 0;
+  int64_t peak_bytes = 0;
+  bool skipped = false;
+  std::optional<Pace> pace = {};
+};
+
+}  // namespace flatshard
