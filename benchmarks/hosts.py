@@ -114,7 +114,7 @@ def contest_table(entries: list[Entry], mbit: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.hosts", description=__doc__)
     add_program(parser)
-    parser.add_argument("--rounds", type=at_least(1), default=3)
+    parser.add_argument("--rounds", type=at_least(1), default=2)
     parser.add_argument("--steps", type=at_least(WARMUP_STEPS + 1), default=6)
     parser.add_argument("--mbit", type=at_least(1), default=1000, help="of each link, each way")
     args = parser.parse_args()
