@@ -13,7 +13,7 @@ import pytest
 REPOSITORY = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(REPOSITORY))  # The benchmark is not part of the installed package.
 
-from benchmarks import machine, report  # noqa: E402
+from benchmarks import breakdown, machine, report  # noqa: E402
 from benchmarks.__main__ import choose_cases  # noqa: E402
 from benchmarks.checks import check_losses, check_traffic  # noqa: E402
 from benchmarks.errors import BenchmarkError  # noqa: E402
@@ -128,6 +128,22 @@ def test_host_time_is_what_sharding_adds_to_a_unit() -> None:
     text, table = report.host_time_section(HostTime(steps))
     assert [row[2] for row in cells(table)] == ["", "2,000", "800"]
     assert "0.40 of FSDP2's" in text and "MISSED" in text
+
+
+def test_samples_are_split_by_part_within_the_steady_steps() -> None:
+    kernels = "(/lib/libflatshard.so)"
+    samples = [
+        ("compute", 0.5, "[unknown] (/tmp/perf-7.map)"),  # Too early.
+        *[("compute", 1.002, "[unknown] (/tmp/perf-7.map)")] * 6,
+        *[("compute", 1.003, f"avx2::multiply_block<6, 2> {kernels}")] * 4,
+        ("compute", 1.004, f"avx2::run(op::RmsNormBackward const&) {kernels}"),
+        *[("gather", 1.005, f"avx2::copy_to_all {kernels}")] * 3,
+        ("flatshard", 1.006, "write (/lib/libc.so.6)"),
+        *[("compute", 1.02, f"avx2::run(op::AdamW const&) {kernels}")] * 2,
+        ("flatshard", 1.5, "write (/lib/libc.so.6)"),  # Saving the model.
+    ]
+    lines = [f"  {thread}  {time:.6f}:  7f00 {code}" for thread, time, code in samples]
+    assert list(breakdown.split(lines, [9, 11]).values()) == [3, 2, 0.5, 1, 1.5, 0.5, 1.5]
 
 
 def test_bf16_is_left_out_with_a_reason(monkeypatch: pytest.MonkeyPatch) -> None:

@@ -13,7 +13,7 @@ from benchmarks.cluster import NoClusterError, make_cluster
 ROUND_ROBIN = ("--map-by", "node")
 NO_PAUSE = ("--mca", "odls_base_sigkill_timeout", "0")  # Between mpirun's signals to its ranks.
 BF16 = {"reduce_dtype": "bf16"}
-EXACT, ROUNDED = 2e-6, 2e-4  # Of a loss, with gradients that travel as fp32 and as bf16.
+EXACT, ROUNDED = 2e-6, 2e-4  # Of a loss, without and with a rounding to bf16.
 
 
 @pytest.fixture
@@ -66,14 +66,18 @@ def planned_bytes(job, options):
         (ROUND_ROBIN, {"replicas": 3}, EXACT),
         (ROUND_ROBIN, {"replicas": 3, **BF16}, ROUNDED),
         (ROUND_ROBIN, BF16, ROUNDED),
+        ((), {"optimizer": "muon"}, ROUNDED),
     ],
 )
 def test_three_hosts_send_the_planned_bytes(cluster, tmp_path, mapping, options, tolerance):
     job = Job(tmp_path, hidden_size=96, intermediate_size=203)
     batch = {"seq_len": 13, "global_batch": 12, "micro_batch": 1}
     counted = counted_bytes(cluster, job, mapping, batch | options)
-    assert counted == pytest.approx(planned_bytes(job, batch | options), rel=0.03)
-    assert losses(job.out) == pytest.approx(losses(job.train("alone", steps=3, **batch)), tolerance)
+    planned = planned_bytes(job, batch | options)
+    print(f"{options}: {counted:.0f} bytes a step, {counted / planned - 1:+.2%} on the plan")
+    assert counted == pytest.approx(planned, rel=0.03)
+    alone = job.train("alone", steps=3, optimizer=options.get("optimizer"), **batch)
+    assert losses(job.out) == pytest.approx(losses(alone), rel=tolerance)
     if "replicas" in options:  # Only gradients leave a host: two thirds of them, twice.
         weights = load_file(job.out / "model" / "model.safetensors").values()
         width = 2 if "reduce_dtype" in options else 4
