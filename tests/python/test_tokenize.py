@@ -260,3 +260,8 @@ def test_a_missing_library_names_the_extra(space):
     )
     message = refusal([sys.executable, "-c", script, "tokenize", *space.arguments("a")])
     assert "pip install 'flatshard[tokenize]'" in message
+
+
+def test_a_tokenizers_library_with_another_interface_is_named(space, monkeypatch):
+    monkeypatch.setattr("tokenizers.__version__", "1.0.0")
+    assert "pip install 'tokenizers<1'" in space.error(space.write("a", "some text"))

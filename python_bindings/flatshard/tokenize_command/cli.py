@@ -40,6 +40,7 @@ def run(options: argparse.Namespace) -> None:
         os.environ["RAYON_NUM_THREADS"] = str(options.threads)
         os.environ["TOKENIZERS_PARALLELISM"] = "true"
     try:
+        import tokenizers
         from tqdm import tqdm
 
         from flatshard.tokenize_command import documents, encoding, inputs, output, vocabulary
@@ -49,6 +50,11 @@ def run(options: argparse.Namespace) -> None:
         raise TokenizeError(
             f"tokenize needs the {error.name} library; run `pip install 'flatshard[tokenize]'`"
         ) from error
+    if not tokenizers.__version__.startswith("0."):
+        raise TokenizeError(
+            f"tokenize cannot use tokenizers {tokenizers.__version__}; "
+            "run `pip install 'tokenizers<1'`"
+        )
 
     output.refuse_existing(options.out)
     files = inputs.find_inputs(options.inputs, options.format)

@@ -38,10 +38,11 @@ def prelude(text):
 
 def take_a_step(model, optimizer):
     """What a snippet has set up must train."""
-    before = [parameter.full_tensor() for parameter in model.parameters()]
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    before = [parameter.full_tensor() for parameter in parameters]
     model(torch.randn(4, 5)).float().square().mean().backward()
     optimizer.step()
-    for old, parameter in zip(before, model.parameters(), strict=True):
+    for old, parameter in zip(before, parameters, strict=True):
         new = parameter.full_tensor()
         assert new.isfinite().all() and not torch.equal(old, new)
 
@@ -53,7 +54,8 @@ for page, line, text in json.loads(sys.argv[1]):
     exec(compile("\n" * line + text.replace('"cuda"', '"cpu"'), page, "exec"), names)
     model = names["model"]
     if isinstance(model, Model) and isinstance(model, flatshard.FSDPModule):
-        take_a_step(model, names.get("optimizer") or torch.optim.SGD(model.parameters(), lr=0.1))
+        made = [value for value in names.values() if isinstance(value, torch.optim.Optimizer)]
+        take_a_step(model, made[0] if made else torch.optim.SGD(model.parameters(), lr=0.1))
     dist.barrier()
     if dist.get_rank() == 0:
         print(f"\nran {page}:{line}", flush=True)
