@@ -126,7 +126,11 @@ std::string memory_table(const std::vector<ReportedRun>& runs) {
     }
   }
   std::vector<std::pair<std::string, Cell>> rows(kinds.begin(), kinds.end());
-  rows.emplace_back("peak", peak_memory);
+  // The kinds are the last job's, and an earlier one may have had fewer ranks.
+  rows.emplace_back("peak", [](const ReportedRun& run) -> std::string {
+    const std::vector<double> peaks = known(run, &StepLine::peak_bytes);
+    return peaks.empty() ? kNone : bytes(peaks.back());
+  });
   return table(runs, rows);
 }
 

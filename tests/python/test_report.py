@@ -151,6 +151,16 @@ def test_the_slowest_rank_is_named(tmp_path):
     assert "rank 5 in 3 of 4 comparisons, by 3.00 ms a step" in page.texts["summary"]
 
 
+def test_the_memory_table_is_the_last_jobs_and_the_summary_has_the_highest_peak(tmp_path):
+    lines = [
+        line(step, peak_bytes=size * 2**20, memory_bytes={"optimizer": size * 2**20})
+        for step, size in ((1, 3), (2, 2))
+    ]
+    page = report(write_run(tmp_path / "run", lines))
+    assert [text for text in page.texts["memory"] if "MiB" in text] == ["2.00 MiB"] * 2
+    assert "3.00 MiB" in page.texts["summary"]
+
+
 def test_a_damaged_trace_is_named_and_left_out(trained, tmp_path):
     (tmp_path / "trace.json").write_text((trained / "trace.json").read_text()[:-3])
     page = report(write_run(tmp_path, [line(1)]))
