@@ -111,6 +111,7 @@ class Event {
 };
 
 // Row i goes to, or comes from, member `first_peer + i * peer_step` of a communicator's team.
+// With a stride of 0, they all get the same row.
 struct Transfer {
   Tensor rows;
   int first_peer = 0;

@@ -1,5 +1,8 @@
 // The CPU back end: streams that are threads, oneDNN, SIMD kernels, and collectives through shared
 // memory within a node and the group's messages between nodes.
+//
+// The caller owns what these functions return. The rules of backend.h on lifetimes and threads
+// apply.
 #pragma once
 
 #include <chrono>

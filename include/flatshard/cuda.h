@@ -1,5 +1,8 @@
 // The CUDA back end: CUDA streams, NCCL, cuBLASLt, cuDNN and fused kernels. It is a library of its
 // own, loaded by the first call here, so this header needs no toolkit and no driver.
+//
+// The caller owns what these functions return. The rules of backend.h on lifetimes and threads
+// apply.
 #pragma once
 
 #include <chrono>
@@ -28,6 +31,7 @@ bool gpu_is_visible();
 std::unique_ptr<Backend> make_cuda_backend(ProcessGroup& group, const CudaOptions& options = {});
 
 // A stream of a CUDA back end that queues on the caller's own cudaStream_t, such as PyTorch's.
+// That stays the caller's, and outlives the result.
 std::unique_ptr<Stream> borrow_cuda_stream(Backend& backend, void* stream);
 
 }  // namespace flatshard

@@ -1,4 +1,5 @@
-// The choice of a back end, as the program's options state it.
+// The choice of a back end, as the program's options state it. The caller owns the back end, and
+// calls these functions from one thread.
 #pragma once
 
 #include <cstdint>

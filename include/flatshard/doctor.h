@@ -1,5 +1,5 @@
 // Checks that a device and a cluster compute what they should. Every rank calls these together,
-// from one thread.
+// from one thread. They keep no reference to their arguments, and free what they allocate.
 #pragma once
 
 #include <filesystem>

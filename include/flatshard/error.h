@@ -1,4 +1,5 @@
 // The exceptions that flatshard throws. Each message says what was wrong, where, and what to do.
+// An exception owns its message, and may be passed to another thread.
 #pragma once
 
 #include <stdexcept>

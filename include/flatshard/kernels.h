@@ -4,7 +4,8 @@
 // An operation is a struct of views, outputs first, copied when it is launched. Shapes: T tokens,
 // C width, V vocabulary, H heads, D head size. Tensors whose dtype is not given share the compute
 // dtype, fp32 or bf16; arithmetic is fp32. Rows may be strided. Outputs overlap no input unless
-// stated. Results depend on the inputs alone, never on timing.
+// stated. Results depend on the inputs alone, never on timing. An operation owns nothing: its
+// memory must stay alive until its stream has run it.
 #pragma once
 
 #include <cstdint>

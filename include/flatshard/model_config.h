@@ -1,4 +1,5 @@
-// The shape of a decoder-only transformer: Llama, Mistral, Qwen2 or Qwen3. A plain value.
+// The shape of a decoder-only transformer: Llama, Mistral, Qwen2 or Qwen3. A plain value, safe to
+// share between threads while nothing changes it.
 #pragma once
 
 #include <cstdint>

@@ -2,6 +2,7 @@
 //
 // A Tensor owns nothing and is copied by value. It is valid while the memory behind it is, and
 // only a back end's streams may dereference it: on a GPU it points into device memory.
+// The view itself is safe to share between threads.
 #pragma once
 
 #include <bit>

@@ -1,4 +1,7 @@
 // `flatshard train` as a function, for programs that add blocks of their own.
+//
+// `train` owns all that it makes, and keeps nothing after it returns. It handles the process's
+// signals, so only one call may run at a time.
 #pragma once
 
 #include <cstdint>
