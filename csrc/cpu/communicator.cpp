@@ -49,7 +49,7 @@ CpuCommunicator::CpuCommunicator(ProcessGroup& group, Route route, Fault& fault,
 // Collectives run in the order issued, even on different streams, as they do in NCCL.
 template <class Work>
 void CpuCommunicator::submit_in_turn(Stream& stream, Work work) {
-  ThreadStream::from(stream).submit_always([this, work, turn = issued_++] {
+  ThreadStream::from(stream).submit_always([this, work = std::move(work), turn = issued_++] {
     completed_.wait_for(turn);
     try {
       if (!fault_.raised()) work();
