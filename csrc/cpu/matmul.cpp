@@ -142,6 +142,7 @@ void run_by_panels(Plans& plans, const op::Matmul& op, const SimdKernels& simd) 
     simd.run(op::Convert{part.b, op.b.slice_rows(first, rows)});
     plans.run(part);
     part.addend = op.out;
+    part.addend_scale = 1;
     part.bias = {};
   }
 }

@@ -63,15 +63,17 @@ TEST_P(KernelTest, MatmulWithCrowdedRows) {
     const Matrix bias = random(1, 11, dtype);
     const Tensor crowded = blank(b.rows, 512, dtype, true).slice_cols(0, b.cols);
     run(op::Convert{crowded, put(b, dtype)});
-    for (const bool extras : {false, true}) {
+    for (const int extras : {0, 1, 2}) {
       op::Matmul product{blank(a.rows, b.cols, dtype), put(a, dtype), crowded};
-      if (extras) product.addend = put(addend, dtype);
-      if (extras) product.bias = put(bias, dtype);
+      if (extras > 0) product.addend = put(addend, dtype);
+      if (extras == 1) product.bias = put(bias, dtype);
+      if (extras == 2) std::tie(product.scale, product.addend_scale) = std::pair(0.5F, 3.0F);
       run(product);
       EXPECT_TRUE(holds(product.out, Matrix(a.rows, b.cols, [&](int64_t r, int64_t c) {
-                          double sum = extras ? addend(r, c) + bias(0, c) : 0;
+                          double sum = 0;
                           for (int64_t i = 0; i < a.cols; ++i) sum += a(r, i) * b(i, c);
-                          return sum;
+                          if (extras == 2) return 0.5 * sum + 3 * addend(r, c);
+                          return extras == 1 ? sum + addend(r, c) + bias(0, c) : sum;
                         })));
     }
   }
