@@ -31,6 +31,7 @@ test-build: venv
 sanitize: sanitize-asan sanitize-tsan
 
 # ThreadSanitizer is for the runtime on the CPU's streams and collectives.
+sanitize-asan: BUILT = --target test_programs
 sanitize-tsan: BUILT = --target cpu_test
 sanitize-tsan: CHOSEN = --label-regex cpu
 sanitize-asan sanitize-tsan: sanitize-%: venv

@@ -18,11 +18,13 @@ add_library(runtime_suite OBJECT
 target_link_libraries(kernel_suite PUBLIC test_support)
 target_link_libraries(runtime_suite PUBLIC test_support)
 
-# One program for each folder.
+# One program for each folder. The sanitizers build these alone.
+add_custom_target(test_programs)
 function(flatshard_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES")
   add_executable(${name}_test ${arg_SOURCES})
   target_link_libraries(${name}_test PRIVATE test_support GTest::gtest_main ${arg_USES})
+  add_dependencies(test_programs ${name}_test)
   gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
     PROPERTIES TIMEOUT 300 LABELS ${name})
 endfunction()

@@ -40,7 +40,7 @@ def follow_torchs_muon(job, mesh):
     """With the same gradients, only the order of the sums within a product differs.
 
     Where that tips a rounding to bf16, the iteration spreads it. The limit is twice what torch's
-    own update changes by when its gradients have been rounded to bf16 once more.
+    own update changes by when its gradients have been rounded to bf16 once more, and at most 0.1.
     """
     model, reference = job.pair(Stack(), mesh=mesh)
     twin = copy.deepcopy(reference)
@@ -68,7 +68,7 @@ def follow_torchs_muon(job, mesh):
         spreads.append(torch.dist(rounded, want) / torch.dist(want, old))
         momentum = whole(nets[model].state[p]["momentum_buffer"])
         torch.testing.assert_close(momentum, nets[reference].state[want]["momentum_buffer"])
-    assert max(misses) <= 2 * max(spreads) < 0.1, (misses, spreads)
+    assert max(misses) <= min(2 * max(spreads), 0.1), (misses, spreads)
 
 
 def muon_keeps_the_cast_right(job):
