@@ -6,6 +6,7 @@ option(FLATSHARD_MPI "Build MPI support, without which a job has one rank" ON)
 option(FLATSHARD_TESTS "Build the tests, which need GoogleTest" OFF)
 option(FLATSHARD_WERROR "Treat warnings as errors" OFF)
 set(FLATSHARD_SANITIZE "" CACHE STRING "What to pass to -fsanitize=")
+set(FLATSHARD_WITHOUT "" CACHE STRING "Folders to leave out of the library, to build some tests")
 
 include(GNUInstallDirs)
 include(cmake/Toolchain.cmake)
@@ -23,7 +24,9 @@ function(flatshard_folder name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES")
   add_library(flatshard_${name} OBJECT ${arg_SOURCES})
   target_link_libraries(flatshard_${name} PUBLIC flatshard_internal PRIVATE ${arg_USES})
-  target_link_libraries(flatshard PRIVATE flatshard_${name})
+  if(NOT name IN_LIST FLATSHARD_WITHOUT)
+    target_link_libraries(flatshard PRIVATE flatshard_${name})
+  endif()
 endfunction()
 
 # `cpu` comes after the library's other folders: see the note on link order there.

@@ -2,6 +2,8 @@
 
 VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/flatshard/venv
 JOBS ?= $(shell nproc)
+# Many tests mostly sleep.
+TEST_JOBS ?= $(shell expr $(JOBS) + 1)
 CUDA ?= AUTO
 PYTHON := $(VENV)/bin/python
 # A folder at a time is several times quicker from scratch. UNITY=OFF suits editing one file.
@@ -21,7 +23,7 @@ demo: build
 	@scripts/demo
 
 test: test-build
-	ctest --test-dir build/release -j $(JOBS) --output-on-failure
+	ctest --test-dir build/release -j $(TEST_JOBS) --output-on-failure
 	$(PYTHON) -m pytest -q -n 2 --dist worksteal --durations 10
 
 test-build: venv
@@ -37,7 +39,7 @@ sanitize-tsan: CHOSEN = --label-regex cpu
 sanitize-asan sanitize-tsan: sanitize-%: venv
 	cmake --preset $* $(SETTINGS) -DPython_EXECUTABLE=$(PYTHON)
 	cmake --build build/$* -j $(JOBS) $(BUILT)
-	scripts/run-sanitized $* -j $(JOBS) $(CHOSEN)
+	scripts/run-sanitized $* -j $(TEST_JOBS) $(CHOSEN)
 
 lint: test-build
 	@scripts/install-packages lint browser

@@ -36,7 +36,7 @@ CpuCommunicator::CpuCommunicator(ProcessGroup& group, Route route, Fault& fault,
   places_.reserve(near_.size() + 1);
   sends_.resize(far_.size());
   receives_.resize(far_.size());
-  if (!far_.empty()) staging_.resize(kStagingSize);
+  if (!far_.empty()) staging_ = std::make_unique_for_overwrite<float[]>(kStagingSize);
   if (!far_.empty() && compare_calls) calls_.resize(team_.size());
 
   const int64_t values = team_.size() * kMaxAllReduce;
@@ -164,7 +164,7 @@ void CpuCommunicator::reduce_now(Tensor shard, Tensor whole, bool accumulate, co
     terms_[team_.index] = whole.row<float>() + own;
     for (const int peer : near_) terms_[peer] = reinterpret_cast<float*>(operand_of(peer)) + own;
     for (size_t i = 0; i < far_.size(); ++i) {
-      const auto arriving = std::span(staging_).subspan(i * count, count);
+      const auto arriving = std::span(&staging_[i * count], count);
       sends_[i] = message(far_[i], bytes_of(whole.slice_flat(far_[i] * size + done, count)));
       receives_[i] = message(far_[i], as_writable_bytes(arriving));
       terms_[far_[i]] = arriving.data();

@@ -62,8 +62,8 @@ class CpuCommunicator final : public Communicator {
   std::vector<std::byte*> places_;  // Where a gather copies to.
   std::vector<Message> sends_;
   std::vector<Message> receives_;
-  std::vector<Call> calls_;  // By member. Empty unless calls are compared by messages.
-  std::vector<float> staging_;
+  std::vector<Call> calls_;           // By member. Empty unless calls are compared by messages.
+  std::unique_ptr<float[]> staging_;  // Not a vector, which would touch every page.
   std::vector<double> private_values_;
   void* all_values_;  // Every rank's operand of an all-reduce.
 };

@@ -1,6 +1,8 @@
 // Sets a run up. Whatever can fail on some ranks only goes through `agree`.
 #include "flatshard/train.h"
 
+#include <algorithm>
+
 #include "checkpoint/export.h"
 #include "core/fail.h"
 #include "core/log.h"
@@ -30,8 +32,9 @@ void introduce(const TrainOptions& options, const Inputs& inputs, Trainer& train
   logger().info("ranks   {} on {}, {}, {}", plan.ranks, backend.describe(), name_of(options.dtype),
                 describe_sharding(options));
   if (const Mesh& mesh = backend.mesh(); options.device.replicas > 1) {
-    logger().info("        each replica is sharded over {} rank(s), the first over {}",
-                  mesh.shards.size(), fmt::join(mesh.shards.ranks, " "));
+    const auto shown = std::span(mesh.shards.ranks).first(std::min(mesh.shards.size(), 16));
+    logger().info("        each replica is sharded over {} rank(s), the first over {}{}",
+                  mesh.shards.size(), fmt::join(shown, " "), mesh.shards.size() > 16 ? " ..." : "");
   }
   if (options.reduce_dtype == DType::kBF16 && plan.ranks == 1 && !options.device.reproducible) {
     logger().warn("--reduce-dtype bf16 changes nothing on one rank, which sends nothing");

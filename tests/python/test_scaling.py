@@ -14,8 +14,9 @@ def job(tmp_path):
     return Job(tmp_path)
 
 
-def test_a_resume_with_replicas_is_an_unbroken_run(job):
+def test_a_resume_with_every_option_at_once_is_an_unbroken_run(job):
     options = HYBRID | {"reduce_dtype": "bf16", "eval_data": job.data, "save_every": 1}
+    options |= {"optimizer": "muon", "doc_mask": True, "eos_token": job.tokens[3]}
     expected = outcome(job.train("unbroken", **options))
     job.train(stop_after=2, **options)
     shards = (job.out / "checkpoints" / "step-00000002").glob("shard-*")
