@@ -6,6 +6,7 @@ import functools
 import hashlib
 import os
 import socket
+import time
 from typing import Any
 
 import torch
@@ -15,6 +16,17 @@ from torch.distributed.device_mesh import DeviceMesh
 from flatshard import _native, _private
 from flatshard._native import FlatshardError
 from flatshard._transport import Transport
+
+
+@atexit.register
+def _let_gloo_finish() -> None:
+    """A thread of gloo's frees a collective's tensors just after it ends, and needs the GIL.
+
+    If Python has begun to shut down by then, the process aborts. A World keeps its group alive, so
+    `destroy_process_group` does not wait for those threads.
+    """
+    if _worlds:
+        time.sleep(0.3)
 
 
 def integer_setting(name: str) -> int | None:
