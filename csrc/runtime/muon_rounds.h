@@ -13,6 +13,8 @@
 //                                     directions overwrite pieces that are being sent
 //   exchange   "matrices orthogonal"  results are sent too soon, or land on some not yet applied
 //   compute    "pieces returned"      an update reads pieces that have yet to arrive
+//
+// The last of them is also why a synchronized runtime has none of Muon's messages under way.
 #pragma once
 
 #include <array>

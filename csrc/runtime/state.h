@@ -10,10 +10,10 @@
 //   compute   "gradient slot reduced"   backward overwrites gradients that are still being sent
 //   compute   "all reduced"             the optimizer reads an unfinished sum
 //   replicas  "shard reduced"           the replicas sum a shard that is not finished
-//   reduce    "shard summed"            a late backward adds to a shard that the replicas are
-//   summing compute   "all summed"              the optimizer reads one replica's gradients compute
-//   "all gathered"            the optimizer changes a shard that a wrong guess is sending compute
-//   "compute moved"           the caller's new stream overtakes its old one
+//   reduce    "shard summed"            a late backward adds to a shard that replicas are summing
+//   compute   "all summed"              the optimizer reads one replica's gradients
+//   compute   "all gathered"            the optimizer changes a shard that a wrong guess is sending
+//   compute   "compute moved"           the caller's new stream overtakes its old one
 #pragma once
 
 #include <deque>

@@ -42,11 +42,9 @@ void add_random_units(Runtime& runtime, unsigned seed) {
 }
 
 // The gradient is the weights on rank 0 and zero elsewhere, so its sum has no rounding. A unit sits
-// each step out. The host waits for nothing.
-Values train_with_muon(Backend& backend, unsigned seed, const RuntimeOptions& options, int steps) {
-  Runtime runtime(backend, options);
-  add_random_units(runtime, seed);
-  initialize_weights(runtime, seed);
+// each step out. The host waits for nothing until the optimizer goes.
+void take_steps(Runtime& runtime, unsigned seed, int steps) {
+  const int rank = runtime.backend().group().rank();
   Muon optimizer(runtime, {}, {.iteration = {.steps = 2 + static_cast<int>(seed % 2)}});
   optimizer.set_lr(0.1);
   for (int step = 0; step < steps; ++step) {
@@ -58,12 +56,21 @@ Values train_with_muon(Backend& backend, unsigned seed, const RuntimeOptions& op
         if (!params[param].trainable) continue;
         const Tensor gradient = views.gradients[param];
         runtime.launch(op::Convert{gradient, views.weights[param]});
-        if (backend.group().rank() > 0) runtime.compute().fill(gradient.data, 0, gradient.bytes());
+        if (rank > 0) runtime.compute().fill(gradient.data, 0, gradient.bytes());
       }
       runtime.after_backward(unit);
     }
     optimizer.step();
   }
+}
+
+// The optimizer, and its stream with it, has ended before the weights are collected. With a wait
+// left out, its last messages could otherwise cross the host's.
+Values train_with_muon(Backend& backend, unsigned seed, const RuntimeOptions& options, int steps) {
+  Runtime runtime(backend, options);
+  add_random_units(runtime, seed);
+  initialize_weights(runtime, seed);
+  take_steps(runtime, seed, steps);
   Values all;
   collect_weights(runtime, [&](const ParamSpec& param, int64_t, std::span<float> values) {
     all[param.name].insert(all[param.name].end(), values.begin(), values.end());
