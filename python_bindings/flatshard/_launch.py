@@ -51,7 +51,10 @@ class World:
         self.replicas = len(table) // self.size if table else 1
         self.on_gpu = device.type == "cuda"
         timeout_s = integer_setting("FLATSHARD_TIMEOUT") or 600
-        ranks = _join(group, device.type, table, timeout_s)
+        if table is None:
+            ranks = _join_group(group, device.type, timeout_s)
+        else:
+            ranks = _join_table(table, device.type, timeout_s)
         gpu = device.index if self.on_gpu else -1
         self.job = _native.Job.start(ranks, gpu, timeout_s, self.replicas)
         self._stream = 0
@@ -101,22 +104,23 @@ def world_of(mesh: DeviceMesh | None) -> World:
     return _worlds[key]
 
 
-def _join(
-    group: dist.ProcessGroup, device_type: str, table: list[int] | None, timeout_s: int
-) -> _native.Group:
-    name, rank, size = device_type, group.rank(), group.size()
-    everyone = group
-    if table is not None:
-        assert dist.group.WORLD is not None
-        group = dist.group.WORLD
-        everyone = group if table == list(range(group.size())) else everyone
-        name = f"{device_type}/{hashlib.sha256(str(table).encode()).hexdigest()}"
-        _tables_made[name] += 1
-        name, rank, size = f"{name}/{_tables_made[name]}", table.index(group.rank()), len(table)
-    stores: Any = dist  # Its stubs leave them out.
-    store = stores.PrefixStore(name, _private.store_of(group))
-    return _take_mpi_ranks(everyone) or _native.Group.from_transport(
-        Transport(store, rank, size, timeout_s)
+def _join_group(group: dist.ProcessGroup, device_type: str, timeout_s: int) -> _native.Group:
+    return _take_mpi_ranks(group) or _native.Group.from_transport(
+        Transport(_private.store_of(group), device_type, group.rank(), group.size(), timeout_s)
+    )
+
+
+def _join_table(table: list[int], device_type: str, timeout_s: int) -> _native.Group:
+    """No group of torch's need span a mesh of two dimensions, so its ranks meet in the world's."""
+    world = dist.group.WORLD
+    assert world is not None
+    if table == list(range(world.size())) and (ranks := _take_mpi_ranks(world)):
+        return ranks
+    name = f"{device_type}/{hashlib.sha256(str(table).encode()).hexdigest()}"
+    _tables_made[name] += 1
+    name, rank = f"{name}/{_tables_made[name]}", table.index(world.rank())
+    return _native.Group.from_transport(
+        Transport(_private.store_of(world), name, rank, len(table), timeout_s)
     )
 
 

@@ -27,11 +27,11 @@ def _mpirun_allows_shared_memory() -> bool:
 class Transport:
     """The C++ ProcessGroup over a gloo group of its own, apart from the program's collectives."""
 
-    def __init__(self, store: Any, rank: int, size: int, timeout_s: float) -> None:
-        """No other transport may use the keys of `store`."""
+    def __init__(self, store: Any, name: str, rank: int, size: int, timeout_s: float) -> None:
+        """No other transport on `store` may have that name."""
         self.rank, self.size = rank, size
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        store = _c10d.PrefixStore(f"flatshard/{attempt}", store)
+        store = _c10d.PrefixStore(f"flatshard/{name}/{attempt}", store)
         timeout = datetime.timedelta(seconds=timeout_s)
         self._gloo = _c10d.ProcessGroupGloo(store, self.rank, self.size, timeout)
 
