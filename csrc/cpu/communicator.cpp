@@ -152,7 +152,7 @@ void CpuCommunicator::gather_now(Tensor whole, Tensor shard, const char* kind, c
   if (node_ != nullptr) node_->leave();
 }
 
-// The terms are added in rank order, so the sum does not depend on where the ranks are.
+// The terms are added in the team's order, whether they come through memory or by message.
 void CpuCommunicator::reduce_now(Tensor shard, Tensor whole, bool accumulate, const char* label) {
   const int64_t size = shard.size();
   enter("reduce-scatter", label, whole);

@@ -13,7 +13,7 @@ namespace flatshard {
 
 class GradientWire {
  public:
-  // With `flat`, the terms of a sum are the ranks' own, in order, wherever the ranks are.
+  // With `flat`, the terms of a sum are the ranks' own, in the team's order, on whatever nodes.
   GradientWire(Backend& backend, bool flat) : backend_(backend), flat_(flat) {}
 
   void add_unit(const UnitLayout& layout);

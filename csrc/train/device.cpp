@@ -25,7 +25,9 @@ std::unique_ptr<Backend> open_device(ProcessGroup& group, const DeviceOptions& o
     if (asked[group.rank()] != asked[0]) {
       fail("--replicas is {} here, but {} on rank 0", options.replicas, asked[0]);
     }
-    mesh = Mesh::by_node(nodes, group.rank(), options.replicas);
+    // Micro-batches are dealt out by rank, and sums go in the mesh's order.
+    const auto arrange = options.reproducible ? Mesh::in_rank_order : Mesh::by_node;
+    mesh = arrange(nodes, group.rank(), options.replicas);
     if (options.threads < 1 || options.threads > 4096) {
       fail("--threads is {}, but must be from 1 to 4096", options.threads);
     }
