@@ -33,6 +33,10 @@ class CudaBackend final : public Backend, Kernels {
         registers_(options.register_buffers && mesh().shards.size() > 1),
         gpu_{selection.index, selection.name, group.rank() == 0, memory_use()} {
     agree(group, [&] {
+      if (options.register_buffers && options.reproducible) {
+        fail(
+            "reproducible sums go through memory that is not registered, and NCCL forbids the mix");
+      }
       zeroing_ = create_stream(false);
       matmuls_ = std::make_unique<Matmuls>();
       attentions_ = std::make_unique<Attentions>(gpu_, options.reproducible);

@@ -1,6 +1,7 @@
 #include "checkpoint/export.h"
 
 #include <algorithm>
+#include <cmath>
 #include <memory>
 
 #include "checkpoint/reader.h"
@@ -82,6 +83,10 @@ void export_checkpoint(const ExportOptions& options) {
       const auto piece =
           std::span(buffer).first(std::min(std::ssize(buffer), tensor.size() - done));
       reader->read(StateKind::kWeight, tensor.name, done, piece);
+      if (!std::ranges::all_of(piece, [](float value) { return std::isfinite(value); })) {
+        fail("training had diverged by step {}: {} is not finite; export an earlier --step",
+             manifest.position.step, tensor.name);
+      }
       writer.append(piece);
     }
   }

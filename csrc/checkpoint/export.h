@@ -8,10 +8,6 @@
 
 namespace flatshard {
 
-// Inside a run's folder.
-inline constexpr const char* kCheckpointsFolder = "checkpoints";
-inline constexpr const char* kTokenizerFolder = "tokenizer";
-
 struct ExportOptions {
   std::filesystem::path run;  // A run's folder, or one checkpoint's.
   std::filesystem::path to;

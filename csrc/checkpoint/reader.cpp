@@ -27,11 +27,12 @@ void CheckpointReader::check(const std::string& name, const std::string& checksu
   fail("{} does not match its checksum in {}", (folder_ / name).string(), kChecksumsFile);
 }
 
-void CheckpointReader::verify(int64_t worker, int64_t workers) const {
+void CheckpointReader::verify(int64_t worker, int64_t workers,
+                              const std::function<void()>& advanced) const {
   for (int64_t file = worker; file < manifest_.files; file += workers) {
     const std::string name = shard_file_name(file);
     list_safetensors(folder_ / name);  // It says so if the file is cut, and says it sooner.
-    check(name, checksum_of_file(folder_ / name));
+    check(name, checksum_of_file(folder_ / name, advanced));
   }
 }
 

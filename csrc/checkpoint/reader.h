@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <span>
 
@@ -19,7 +20,8 @@ class CheckpointReader {
   const Manifest& manifest() const { return manifest_; }
 
   // Checks every `workers`-th shard file, starting with number `worker`, against its checksum.
-  void verify(int64_t worker = 0, int64_t workers = 1) const;
+  void verify(int64_t worker = 0, int64_t workers = 1,
+              const std::function<void()>& advanced = {}) const;
   void read(StateKind kind, const std::string& parameter, int64_t first, std::span<float> values);
 
  private:

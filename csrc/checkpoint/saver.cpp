@@ -14,7 +14,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int64_t kSmallWindow = int64_t{8} << 20;
+constexpr int64_t kPiece = int64_t{8} << 20;
 
 }  // namespace
 
@@ -24,7 +24,8 @@ Saver::Saver(Runtime& runtime, const Optimizer& optimizer, CheckpointStore store
       image_(runtime, optimizer),
       store_(std::move(store)),
       options_(options) {
-  const int64_t size = options.overlap ? image_.size() : std::min(image_.size(), kSmallWindow);
+  if (runtime.backend().mesh().replicas.index > 0) return;  // It writes no file.
+  const int64_t size = options.overlap ? image_.size() : std::min(image_.size(), kPiece);
   memory_ = runtime.backend().allocate(size + ShardFile::kBlock, MemoryKind::kHost);
   const auto address = reinterpret_cast<intptr_t>(memory_.get());
   window_ = std::span(memory_.get() + (round_up(address, ShardFile::kBlock) - address), size);
@@ -57,10 +58,12 @@ std::string Saver::write_file(const fs::path& path) const {
   std::error_code ignored;  // Ranks race to create it, and the next line reports a real failure.
   fs::create_directory(path.parent_path(), ignored);
   ShardFile file(path);
-  for (int64_t done = 0; done < image_.size(); done += std::ssize(window_)) {
-    const auto piece = window_.first(std::min(std::ssize(window_), image_.size() - done));
+  for (int64_t done = 0; done < image_.size(); done += kPiece) {
+    const auto piece =
+        window_.subspan(options_.overlap ? done : 0, std::min(kPiece, image_.size() - done));
     if (!options_.overlap) image_.copy_out(done, piece);
     file.append(piece);
+    group_.note_progress();
   }
   return file.finish();
 }

@@ -1,4 +1,4 @@
-// Writes checkpoints: each rank its own file, and then rank 0 the manifest.
+// Writes checkpoints: each rank of the first replica its own file, and then rank 0 the manifest.
 #pragma once
 
 #include <future>

@@ -3,8 +3,6 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include <algorithm>
-
 #include "core/fail.h"
 
 namespace flatshard {
@@ -23,12 +21,10 @@ void ShardFile::set_direct(bool direct) {
 }
 
 void ShardFile::append(std::span<const std::byte> bytes) {
-  constexpr size_t kLargestWrite = size_t{16} << 20;
   checksum_.add(bytes);
   while (!bytes.empty()) {
     if (bytes.size() < kBlock) set_direct(false);
-    const size_t count =
-        std::min(kLargestWrite, direct_ ? bytes.size() / kBlock * kBlock : bytes.size());
+    const size_t count = direct_ ? bytes.size() / kBlock * kBlock : bytes.size();
     const ssize_t written = write(descriptor_, bytes.data(), count);
     if (written >= 0) {
       bytes = bytes.subspan(written);

@@ -10,6 +10,10 @@
 
 namespace flatshard {
 
+// Inside a run's folder.
+inline constexpr const char* kCheckpointsFolder = "checkpoints";
+inline constexpr const char* kTokenizerFolder = "tokenizer";
+
 class CheckpointStore {
  public:
   explicit CheckpointStore(std::filesystem::path folder) : folder_(std::move(folder)) {}

@@ -20,7 +20,6 @@ Without mpirun it runs as one rank. Defaults are in brackets. For example:
   mpirun -np 2 flatshard train --model tiny --data book.txt --out runs/book --seq-len 64 --lr 1e-3)",
                   true};
   add_train_options(command.table, *options);
-  add_watch_options(command.table, *options);
   command.run = [options](ProcessGroup& group) { train(group, *options); };
   return command;
 }

@@ -6,7 +6,6 @@
 
 #include "cli/hardware_file.h"
 #include "cli/plan_output.h"
-#include "cli/report_command.h"
 #include "cli/shell_words.h"
 #include "cli/train_options.h"
 #include "step/recipe.h"
@@ -161,7 +160,6 @@ It takes the options of `train`, and opens neither the data nor the weights. For
                   true};
   OptionTable training;
   add_train_options(training, o.train);
-  add_watch_options(training, o.train);
   note_settings(training, o.settings);
 
   OptionTable& t = command.table;

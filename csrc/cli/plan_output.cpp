@@ -21,7 +21,6 @@ struct Figures {
     const plan::StepTime& step = prediction.step;
     const auto step_tokens = static_cast<double>(o.global_batch * o.seq_len);
     const int ranks = prediction.job.ranks;
-    const bool across = ranks > plan.hardware.ranks_per_node;
     recompute = o.recompute.value_or(prediction.job.config.layers);
     allowance = prediction.footprint.workspace + static_cast<int64_t>(plan.hardware.reserved_bytes);
     needed = prediction.footprint.use.peak_bytes + prediction.footprint.host + allowance;
@@ -31,7 +30,7 @@ struct Figures {
     seconds = std::ceil(plan.tokens / step_tokens) * step.total;
     device_hours = seconds * ranks / 3600;
     bound = step.collectives > step.arithmetic + step.streaming
-                ? (across ? "network" : "node links")
+                ? (2 * step.between_nodes > step.collectives ? "network" : "node links")
             : step.streaming > step.arithmetic ? "memory bandwidth"
                                                : "compute";
   }

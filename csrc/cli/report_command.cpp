@@ -25,13 +25,4 @@ Command report_command() {
   return command;
 }
 
-void add_watch_options(OptionTable& table, TrainOptions& options) {
-  table.group("Watching");
-  table.toggle("trace", options.trace,
-               "Time the streams in this job's steps 3 to 5, and write trace.json in --out, for "
-               "Perfetto and `flatshard report`");
-  table.toggle("tensorboard", options.tensorboard,
-               "Also write the metrics as TensorBoard events, in tensorboard/ in --out");
-}
-
 }  // namespace flatshard::cli

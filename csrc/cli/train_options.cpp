@@ -160,6 +160,13 @@ void add_train_options(OptionTable& t, TrainOptions& o) {
   t.number("stress", o.stress,
            "Delay the streams at random from this seed, and fill released slots with NaN. The run "
            "is slower, and must give the same bits");
+
+  t.group("Watching");
+  t.toggle("trace", o.trace,
+           "Time the streams in this job's steps 3 to 5, and write trace.json in --out, for "
+           "Perfetto and `flatshard report`");
+  t.toggle("tensorboard", o.tensorboard,
+           "Also write the metrics as TensorBoard events, in tensorboard/ in --out");
 }
 
 }  // namespace flatshard::cli

@@ -181,6 +181,8 @@ void check_device(Backend& backend, DType dtype, bool doc_mask) {
       backend, dtype, doc_mask ? doctor::Depth::kPacked : doctor::Depth::kQuick);
   doctor::append(failures, doctor::check_collectives(backend, doctor::Depth::kQuick));
   if (failures.empty()) return;
+  if (doc_mask)
+    logger().warn("with --doc-mask, a cuDNN before 9.25 may be the cause of what follows");
   doctor::condemn(fmt::format("{} computes wrong results, so nothing was trained; `flatshard "
                               "doctor` checks it in full",
                               backend.describe()),

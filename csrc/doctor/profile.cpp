@@ -11,7 +11,7 @@
 #include "doctor/speed.h"
 #include "flatshard/random.h"
 #include "plan/effects.h"
-#include "plan/fit.h"
+#include "plan/live_room.h"
 
 namespace flatshard::doctor {
 namespace {

@@ -11,7 +11,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr int64_t kFarewell = -1;
 constexpr Seconds kTimeToAbort = 5s;  // What mpirun takes to end the ranks of several hosts.
 
 // How long a launcher may take to end by itself.
@@ -94,8 +93,8 @@ void Heartbeat::beat() {
 bool Heartbeat::speak(Watcher& to, bool leaving) const {
   if (!is_done(to.send)) return false;
   if (to.said == kFarewell) return true;
-  to.said = leaving ? kFarewell : own_.entered.load();
-  MPI_Isend(&to.said, 1, MPI_INT64_T, to.rank, 0, ring_, &to.send);
+  to.said = leaving ? kFarewell : Report{own_.entered, own_.progress};
+  MPI_Isend(&to.said, 2, MPI_INT64_T, to.rank, 0, ring_, &to.send);
   return false;
 }
 
@@ -107,21 +106,23 @@ bool Heartbeat::listen(Watched& to, Seconds nap) const {
     to.heard = to.arriving;
     to.silent = {};
     if (to.heard == kFarewell) break;
-    MPI_Irecv(&to.arriving, 1, MPI_INT64_T, to.rank, 0, ring_, &to.receive);
+    MPI_Irecv(&to.arriving, 2, MPI_INT64_T, to.rank, 0, ring_, &to.receive);
   }
   if (to.heard == kFarewell) to.silent = {};
-  if (!own_.waiting || to.heard >= own_.entered) to.absent = {};
-  if (std::max(to.silent, to.absent) >= patience_) accuse(to);
+  if (!own_.waiting || to.heard.entered >= own_.entered) to.absent = {};
+  // A silent rank makes healthy ones stay away, so its watcher must be the first to speak.
+  if (to.silent >= patience_ || to.absent >= patience_ + 3 * period_) accuse(to);
   return to.heard == kFarewell;
 }
 
 void Heartbeat::accuse(const Watched& suspect) const {
   const bool far = suspect.host != host_;
-  const bool silent = suspect.silent + 2 * period_ >= patience_;
+  const bool silent = suspect.silent >= patience_;
   logger().error("rank {}{} has {}{} for {:.3g} s, so the job ends (--timeout is {})", suspect.rank,
                  far ? " on " + suspect.host : "",
                  silent ? "been dead, frozen or cut off" : "kept the others waiting",
-                 silent && far ? " from " + host_ : "", patience_.count(), timeout_.count());
+                 silent && far ? " from " + host_ : "",
+                 (silent ? patience_ : suspect.absent).count(), timeout_.count());
   MPI_Abort(ring_, 1);
 }
 

@@ -2,8 +2,9 @@
 //
 // The ranks form a ring, and a thread of each tells the next, a few times a second, how many
 // all-gathers it has entered. A rank that falls silent is dead, frozen or cut off. One that still
-// speaks but stays out of an all-gather is stuck. Either way the next rank names it and aborts.
-// Rank 0 also tells the first rank of every host, since no abort reaches those cut off from it.
+// speaks, but stays out of an all-gather and notes no progress, is stuck. Either way the next rank
+// names it and aborts. Rank 0 also tells the first rank of every host, since no abort reaches those
+// cut off from it.
 #pragma once
 
 #include <atomic>
@@ -22,6 +23,7 @@ namespace flatshard::mpi {
 
 struct Attendance {
   std::atomic<int64_t> entered = 0;
+  std::atomic<int64_t> progress = 0;
   std::atomic<bool> waiting = false;
 };
 
@@ -32,16 +34,24 @@ class Heartbeat {
   ~Heartbeat();
 
  private:
+  struct Report {
+    int64_t entered;
+    int64_t progress;
+
+    bool operator==(const Report&) const = default;
+  };
+  static constexpr Report kFarewell{-1, 0};
+
   struct Watcher {
     int rank;
-    int64_t said = 0;
+    Report said = {};
     MPI_Request send = MPI_REQUEST_NULL;
   };
   struct Watched {
     int rank;
     std::string host;
-    int64_t heard = 0;
-    int64_t arriving = 0;
+    Report heard = {};
+    Report arriving = {};
     MPI_Request receive = MPI_REQUEST_NULL;
     Seconds silent{};
     Seconds absent{};

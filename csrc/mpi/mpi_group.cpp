@@ -106,6 +106,8 @@ class MpiGroup final : public ProcessGroup {
     if (size_ > 1) heartbeat_.emplace(world_, attendance_, timeout);
   }
 
+  void note_progress() override { ++attendance_.progress; }
+
   [[noreturn]] void abort() override {
     MPI_Abort(world_, 1);
     std::_Exit(1);

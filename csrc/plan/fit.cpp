@@ -1,7 +1,6 @@
 #include "plan/fit.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "core/arithmetic.h"
 #include "core/fail.h"
@@ -37,6 +36,15 @@ int64_t page_rounding(const Record& record) {
 int64_t recomputed(const Job& job) { return job.options.recompute.value_or(job.config.layers); }
 
 int64_t micro_batch(const Job& job) { return BatchPlan(job.options, job.ranks).micro_batch; }
+
+// cuDNN's deterministic backward stores a bf16 gradient for every score, in whole tiles.
+int64_t kept_scores(const Job& job) {
+  if (job.options.dtype != DType::kBF16 || job.options.doc_mask) return 0;  // The plain kernel.
+  const auto length = static_cast<double>(round_up(job.options.seq_len, 64));
+  const double bytes =
+      2 * length * length * static_cast<double>(micro_batch(job) * job.config.heads);
+  return static_cast<int64_t>(std::min(bytes, 0x1p60));
+}
 
 // Each change is kept as the next is tried, and those that leave the results alone come first.
 std::optional<Job> nearest_that_fits(Job job, Room room) {
@@ -75,25 +83,6 @@ std::optional<Job> nearest_that_fits(Job job, Room room) {
   return std::nullopt;
 }
 
-std::optional<int> first_rank_short_of(Backend& backend, int64_t bytes) {
-  const auto first_to_fail = [&](const auto& work) -> std::optional<int> {
-    std::string failed;
-    try {
-      work();
-    } catch (const Error&) {
-      failed = "failed";
-    }
-    const auto all = all_gather_text(backend.group(), failed);
-    const auto first = std::ranges::find(all, "failed");
-    return first == all.end() ? std::nullopt : std::optional<int>(first - all.begin());
-  };
-  Buffer trial;  // All hold theirs at the same time, since ranks may share their memory.
-  auto rank = first_to_fail([&] { trial = backend.allocate(bytes, MemoryKind::kActivations); });
-  if (!rank) rank = first_to_fail([&] { backend.check_memory(); });
-  first_to_fail([&] { trial.reset(); });
-  return rank;
-}
-
 }  // namespace
 
 Footprint footprint_of(const Job& job, Device device) {
@@ -105,8 +94,9 @@ Footprint footprint_of(const Job& job, Device device) {
   } else {
     // cuDNN takes packed documents from bf16 copies of its eight operands.
     if (job.options.doc_mask) found.workspace += found.workspace * 4 / 3;
-    found.workspace += page_rounding(run.record) + 32 * kMiB;           // The last is cuBLASLt's.
-    if (job.options.device.reproducible) found.workspace += 64 * kMiB;  // Slices in transit.
+    found.workspace += page_rounding(run.record) + 32 * kMiB;  // The last is cuBLASLt's.
+    // The first is for slices in transit.
+    if (job.options.device.reproducible) found.workspace += 64 * kMiB + kept_scores(job);
   }
   return found;
 }
@@ -162,53 +152,6 @@ std::string memory_by_kind(const MemoryUse& use) {
                         readable_bytes(use.bytes[i]));
   }
   return text;
-}
-
-FoundRoom find_room(Backend& backend, int64_t limit) {
-  FoundRoom found;
-  int64_t too_much = limit;
-  for (int64_t tried = limit;; tried = std::midpoint(found.bytes, too_much)) {
-    if (const auto rank = first_rank_short_of(backend, tried)) {
-      too_much = tried;
-      found.tightest_rank = *rank;
-    } else {
-      found.bytes = tried;
-    }
-    if (too_much - found.bytes <= std::max(found.bytes / 256, kMiB / 16)) return found;
-  }
-}
-
-TrainOptions fit_to_device(Backend& backend, Device device, Job job) {
-  ProcessGroup& group = backend.group();
-  const bool automatic = std::exchange(job.options.recompute_auto, false);
-  if (automatic) job.options.recompute = 0;
-  Footprint need;
-  agree(group, [&] { need = footprint_of(job, device); });
-  // Ranks that were given other options must still try the same sizes, to be told so later.
-  const int64_t mine = need.total();
-  std::vector<int64_t> needs(group.size());
-  group.all_gather(as_bytes(std::span(&mine, 1)), as_writable_bytes(std::span(needs)));
-  const FoundRoom free = find_room(backend, std::ranges::max(needs));
-  const Room room{device, free.bytes};
-  agree(group, [&] {
-    if (mine <= room.bytes) return;
-    if (const auto found = automatic ? with_fewest_recomputed(job, room) : std::nullopt) {
-      job = *found;
-      return;
-    }
-    const int64_t sharers = device == Device::kCpu ? std::ssize(group.node_ranks()) : 1;
-    fail(
-        "{} does not fit in memory: it needs {} a rank{}, and rank {} has room for {} (needed: {}, "
-        "{}workspace "
-        "{}). {}",
-        job.options.model, readable_bytes(mine),
-        sharers > 1 ? fmt::format(", which is {} on this host", readable_bytes(mine * sharers))
-                    : "",
-        free.tightest_rank, readable_bytes(room.bytes), memory_by_kind(need.use),
-        need.host > 0 ? fmt::format("checkpoints and batches {}, ", readable_bytes(need.host)) : "",
-        readable_bytes(need.workspace), suggest_fit(job, room));
-  });
-  return job.options;
 }
 
 }  // namespace flatshard::plan

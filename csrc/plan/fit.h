@@ -36,16 +36,4 @@ std::string suggest_fit(const Job& job, Room room);
 // "master weights 1.00 GiB, gradients ...", without the host's.
 std::string memory_by_kind(const MemoryUse& use);
 
-struct FoundRoom {
-  int64_t bytes = 0;
-  int tightest_rank = 0;
-};
-// The most, up to `limit`, that every rank can allocate at once, to within a 256th. Every rank
-// calls it together. It tries, so the back end's `peak_bytes` means nothing afterwards.
-FoundRoom find_room(Backend& backend, int64_t limit);
-
-// The options with `--recompute auto` settled. Every rank calls it together, and gets a JobError
-// if the job cannot fit.
-TrainOptions fit_to_device(Backend& backend, Device device, Job job);
-
 }  // namespace flatshard::plan

@@ -50,7 +50,9 @@ StepTime time_rounds(const Job& job, const Hardware& hardware, int rank, int64_t
     double& share = entry.is_collective() || entry.stream != step.compute() ? time.collectives
                     : entry.work.action == Action::kStreaming               ? time.streaming
                                                                             : time.arithmetic;
-    share += seconds_for(entry.work, hardware, step.run.record.node_ranks);
+    const double seconds = seconds_for(entry.work, hardware, step.run.record.node_ranks);
+    share += seconds;
+    if (entry.work.traffic.far_peers > 0) time.between_nodes += seconds;
     time.network_bytes += network_bytes_of(entry.work, hardware.device);
     time.exposed += waited;
     if (entry.is_collective() && entry.stream == step.compute()) {
@@ -65,8 +67,9 @@ StepTime time_step(const Job& job, const Hardware& hardware, int rank = 0) {
   const int64_t more = BatchPlan(job.options, job.ranks).rounds - kMostRecordedRounds;
   if (more <= 0) return time;
   const StepTime shorter = time_rounds(job, hardware, rank, kMostRecordedRounds - 1);
-  for (const auto field : {&StepTime::arithmetic, &StepTime::streaming, &StepTime::collectives,
-                           &StepTime::exposed, &StepTime::total, &StepTime::network_bytes}) {
+  for (const auto field :
+       {&StepTime::arithmetic, &StepTime::streaming, &StepTime::collectives,
+        &StepTime::between_nodes, &StepTime::exposed, &StepTime::total, &StepTime::network_bytes}) {
     time.*field += static_cast<double>(more) * std::max(0.0, time.*field - shorter.*field);
   }
   return time;
@@ -196,10 +199,7 @@ Timeline predict_timeline(const Job& job, const Hardware& hardware) {
       add(entry.stream, entry.label, entry.name, interval);
       return;
     }
-    const std::string_view kernel = entry.name;
-    const bool updates = kernel == "Sum" || kernel == "Normalize" || kernel == "Matmul" ||
-                         kernel.starts_with("AdamW") || kernel.starts_with("Muon");
-    if (entry.stream != step.compute() || (hooks.empty() && !updates)) return;
+    if (entry.stream != step.compute() || (hooks.empty() && !entry.in_optimizer)) return;
     const std::string name = hooks.empty() ? "optimizer" : hooks.back().unit;
     const std::string category = hooks.empty() ? "optimizer" : hooks.back().activity;
     Span& span = timeline.spans[open];

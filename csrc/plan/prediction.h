@@ -12,7 +12,8 @@ struct StepTime {
   double arithmetic = 0;  // Products and attention.
   double streaming = 0;   // The other kernels.
   double collectives = 0;
-  double exposed = 0;  // That the compute stream waits for collectives.
+  double between_nodes = 0;  // That part of `collectives`.
+  double exposed = 0;        // That the compute stream waits for collectives.
   double total = 0;
   double network_bytes = 0;  // That it sends to other nodes.
 };

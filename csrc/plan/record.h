@@ -78,6 +78,7 @@ struct Entry {
   std::string label = {};  // Of a collective.
   int event = -1;
   int scope = 0;
+  bool in_optimizer = false;
   std::vector<Access> accesses = {};
 
   bool is_collective() const {

@@ -17,6 +17,7 @@ namespace {
 constexpr uintptr_t kFirstAddress = uintptr_t{1} << 60;
 constexpr uintptr_t kLastAddress = uintptr_t{1} << 62;
 constexpr int kJoinEvent = 0;
+constexpr std::string_view kOptimizerRange = "optimizer";  // The trainer opens it.
 
 }  // namespace
 
@@ -45,9 +46,11 @@ class Recorder::NotedStream final : public Stream {
   void synchronize() override { owner_.join(kHostStream, number); }
 
   void begin_range(const char* activity, const char* unit) override {
+    if (activity == kOptimizerRange) owner_.in_optimizer_ = true;
     if (*unit != 0) open_scope().push_back({activity, unit});  // Other ranges are not hooks.
   }
   void end_range(const char* activity, const char* unit) override {
+    if (activity == kOptimizerRange) owner_.in_optimizer_ = false;
     std::vector<Hook>& hooks = open_scope();
     const auto found = std::find_if(hooks.rbegin(), hooks.rend(), [&](const Hook& hook) {
       return hook.activity == activity && hook.unit == unit;
@@ -72,8 +75,7 @@ class Recorder::NotedStream final : public Stream {
 
   void add(const char* name, int64_t bytes, std::initializer_list<Bytes> operands) {
     if (bytes == 0) return;
-    Entry entry{.name = name, .stream = number};
-    entry.scope = static_cast<int>(owner_.record_.scopes.size()) - 1;
+    Entry entry = owner_.entry_here(name, number);
     for (const auto& [operand, use, data] : operands) {
       entry.accesses.push_back(
           {operand, use, owner_.locate(name, operand, data, {.row_bytes = bytes})});
@@ -201,9 +203,17 @@ Region Recorder::locate(const char* name, const char* operand, const void* data,
   fail("{}: `{}` does not lie within one live allocation of the back end", name, operand);
 }
 
+Entry Recorder::entry_here(const char* name, int stream) const {
+  return {.name = name,
+          .stream = stream,
+          .scope = static_cast<int>(record_.scopes.size()) - 1,
+          .in_optimizer = in_optimizer_};
+}
+
 void Recorder::note(Stream& stream, const Effects& effects, const char* label) {
-  Entry entry{effects.name, number_of(stream), effects.work, label};
-  entry.scope = static_cast<int>(record_.scopes.size()) - 1;
+  Entry entry = entry_here(effects.name, number_of(stream));
+  entry.work = effects.work;
+  entry.label = label;
   for (auto [operand, use, tensor] : effects.operands) {
     if (!tensor) continue;
     const int64_t element = size_of(tensor.dtype);

@@ -56,12 +56,14 @@ class Recorder final : public Backend, Kernels {
 
   static int number_of(Stream& stream);
   Region locate(const char* name, const char* operand, const void* data, Region shape) const;
+  Entry entry_here(const char* name, int stream) const;
   void note(Stream& stream, const Effects& effects, const char* label = "");
   void note_event(Action action, int stream, int event);
   void join(int waiter, int stream);
   void join_all_streams();
 
   Record record_;
+  bool in_optimizer_ = false;
   std::map<uintptr_t, int> live_;  // The allocations, by address.
   uintptr_t next_address_;
   NotedCommunicator shards_;

@@ -7,7 +7,7 @@
 namespace flatshard::plan {
 
 struct Job {
-  TrainOptions options;  // Without `--recompute auto`, which has been settled.
+  TrainOptions options;  // `--recompute auto` must be settled before it is rehearsed.
   ModelConfig config;
   int ranks = 1;
   BlockFactory extra_blocks = {};

@@ -51,7 +51,6 @@ Optimizer::Optimizer(Runtime& runtime, const AdamWOptions& options,
       units_(runtime.unit_count()) {
   for (UnitId unit = 0; unit < runtime.unit_count(); ++unit) {
     const UnitLayout& layout = runtime.layout(unit);
-    units_[unit].buffers.resize(layout.buffers.size());
     units_[unit].params.resize(layout.spec.params.size());
     for (int buffer = 0; buffer < std::ssize(layout.buffers); ++buffer) {
       if (!layout.buffers[buffer].trainable) continue;
@@ -107,7 +106,6 @@ void Optimizer::add_updates(UnitId unit, int buffer) {
   }
   const bool packed = has_others && packed_size < m.cols;
   const Tensor v = make(packed ? packed_size : m.cols);
-  state.buffers[buffer] = {m, v};
 
   int64_t used = 0;
   const auto wanted = [&](const ParamSpec& param) { return adamw_takes(param); };

@@ -78,6 +78,7 @@ void collect_weights(Runtime& runtime, const PieceVisitor& sink) {
     } catch (...) {
       error = std::current_exception();
     }
+    group.note_progress();
   };
   for (UnitId unit = 0; unit < runtime.unit_count(); ++unit) {
     const auto& params = runtime.layout(unit).spec.params;

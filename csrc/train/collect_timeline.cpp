@@ -4,8 +4,6 @@
 #include <map>
 #include <numeric>
 
-#include "core/fail.h"
-
 namespace flatshard {
 namespace {
 
@@ -28,11 +26,10 @@ std::vector<int> choose_ranks(ProcessGroup& group, const Stretches& stretches, c
   }
   std::vector<Summary> all(group.size());
   group.all_gather(std::as_bytes(std::span(&mine, 1)), std::as_writable_bytes(std::span(all)));
-  if (std::ranges::any_of(all, [&](Summary one) { return one.stamps != mine.stamps; })) {
-    throw JobError("the ranks marked different ranges of work");
-  }
   std::vector<int> ranks(all.size());
   std::iota(ranks.begin(), ranks.end(), 0);
+  // Rank 0 names their stamps after its own. A replica on other nodes may reduce in more levels.
+  std::erase_if(ranks, [&](int rank) { return all[rank].stamps != all[0].stamps; });
   std::sort(ranks.begin() + 1, ranks.end(),
             [&](int a, int b) { return all[a].waited_ms < all[b].waited_ms; });
   ranks.resize(std::min(ranks.size(), kMostRanks));

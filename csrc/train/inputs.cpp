@@ -20,6 +20,14 @@ std::optional<int> token_bytes(const TrainOptions& options) {
   return *options.token_dtype == TokenDtype::kUint16 ? 2 : 4;
 }
 
+// An evaluation that met a damaged index would end the job with no checkpoint.
+void check_ends(const TokenData& data, int64_t first, int64_t count) {
+  std::vector<uint8_t> ends(std::min(count, int64_t{1} << 20));
+  for (int64_t done = 0; done < count; done += std::ssize(ends)) {
+    data.mark_ends(first + done, std::span(ends).first(std::min(std::ssize(ends), count - done)));
+  }
+}
+
 }  // namespace
 
 Inputs::Inputs(const TrainOptions& options, int rank, int ranks)
@@ -45,7 +53,9 @@ Inputs::Inputs(const TrainOptions& options, int rank, int ranks)
     if (eval.size() < 2) fail("{}: {} token is too few to score", eval.describe(), eval.size());
     const int64_t share = ceil_div(eval.size(), ranks);
     const int64_t first = std::min(eval.size(), rank * share);
-    eval.check(first, std::min(share, eval.size() - first));
+    const int64_t count = std::min(share, eval.size() - first);
+    eval.check(first, count);
+    if (options.doc_mask && !options.eos_token) check_ends(eval, first, count);
   }
   if (options.token_dtype && !data.used_token_bytes() &&
       !(eval_data && eval_data->used_token_bytes())) {
@@ -57,7 +67,6 @@ Inputs::Inputs(const TrainOptions& options, int rank, int ranks)
 void Inputs::find_documents(const TrainOptions& options, int rank) {
   if (!options.eos_token) {
     doc_mask = fmt::format("on, by an index with checksum {:016x}", data.hash_of_ends());
-    if (eval_data) eval_data->hash_of_ends();  // For its checks.
     return;
   }
   doc_mask = fmt::format("on, by --eos-token {}", *options.eos_token);

@@ -25,25 +25,26 @@ bool on_rank_0(ProcessGroup& group, bool mine) {
 
 }  // namespace
 
-Loop::Loop(const Parts& parts, const Position& position)
+Loop::Loop(const Parts& parts, const Start& start)
     : parts_(parts),
       options_(parts.options),
       group_(parts.trainer.runtime().backend().group()),
-      position_(position),
-      saved_step_(position.step),
+      position_(start.position),
+      saved_step_(position_.step),
+      other_eval_data_(start.other_eval_data),
       tracer_(dynamic_cast<Tracer*>(&parts.trainer.runtime().backend())),
-      progress_(position.step, options_.steps, group_.rank()) {}
+      progress_(position_.step, options_.steps, group_.rank()) {}
 
 void Loop::run() {
   const MetricsLog* log = parts_.folder.metrics();
-  if (on_rank_0(group_, log != nullptr && log->found_evaluation()))
+  if (on_rank_0(group_, log != nullptr && log->found_evaluation()) && !other_eval_data_)
     evaluated_step_ = position_.step;
   begin_records();
   parts_.trainer.restart_clock();
   unsigned votes = 0;
   while (position_.step < options_.steps) {
     if ((votes & kStops) == 0 && evaluation_is_due()) evaluate();
-    if ((votes & kStops) != 0 || position_.step >= options_.stop_after.value_or(options_.steps)) {
+    if ((votes & kStops) != 0 || position_.step >= last_step()) {
       return stop(votes);
     }
     votes = run_until(next_pause());
@@ -57,9 +58,8 @@ void Loop::run() {
 }
 
 void Loop::begin_records() {
-  const int64_t last = std::min(options_.steps, options_.stop_after.value_or(options_.steps));
-  last_traced_ = std::min(last, position_.step + kUnsteadySteps + kTracedSteps);
-  first_traced_ = std::min(last, position_.step + kUnsteadySteps + 1);
+  last_traced_ = std::min(last_step(), position_.step + kUnsteadySteps + kTracedSteps);
+  first_traced_ = std::min(last_step(), position_.step + kUnsteadySteps + 1);
   agree(group_, [&] {
     MetricsLog* log = parts_.folder.metrics();
     if (log == nullptr) return;
@@ -73,8 +73,12 @@ void Loop::begin_records() {
   });
 }
 
+int64_t Loop::last_step() const {
+  return std::min(options_.steps, options_.stop_after.value_or(options_.steps));
+}
+
 int64_t Loop::next_pause() const {
-  int64_t pause = std::min(options_.steps, options_.stop_after.value_or(options_.steps));
+  int64_t pause = last_step();
   for (const int64_t period : {options_.eval_every, options_.save_every}) {
     if (period > 0) pause = std::min(pause, round_up(position_.step + 1, period));
   }
@@ -90,8 +94,8 @@ unsigned Loop::run_until(int64_t last) {
     try {
       if (step <= last) trainer.loader().read_batch(parts_.inputs.data, samples);
     } catch (const Error&) {
-      fault_ =
-          std::current_exception();  // The model is sound, so it is saved before the job fails.
+      // The model is sound, so it is saved before the job fails.
+      fault_ = std::current_exception();
     }
     const Ballot ballot = vote();
     const auto votes = static_cast<unsigned>(ballot.votes);
@@ -100,6 +104,9 @@ unsigned Loop::run_until(int64_t last) {
     const bool pauses =
         step > last || (votes & kStops) != 0 || ((votes & kSaveIsOverdue) != 0 && step > first);
     if (!pauses) queue_step(step);
+    if (!pauses && ballot.targets == 0) {
+      progress_.warn(fmt::format("step {} has no loss: each of its tokens ends a document", step));
+    }
     if (step > first) report(step - 1, pauses);
     if (pauses) return votes;
   }
@@ -244,7 +251,7 @@ void Loop::finish() {
   try {
     save_now();
   } catch (const JobError& error) {
-    unsaved = error.what();  // The model is a third of the size, and may still fit.
+    unsaved = error.what();  // The model is smaller, and may still fit.
   }
   if (!was_finished) parts_.folder.save_model(parts_.trainer.runtime(), parts_.inputs.model);
   if (evaluation_is_due()) evaluate();

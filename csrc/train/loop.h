@@ -34,7 +34,12 @@ class Loop {
     Clock::time_point job_start;
   };
 
-  Loop(const Parts& parts, const Position& position);
+  struct Start {
+    Position position;
+    bool other_eval_data = false;  // Than the checkpoint's job had.
+  };
+
+  Loop(const Parts& parts, const Start& start);
 
   // Every rank calls it together. It returns once the run has finished, or stopped with a
   // checkpoint.
@@ -59,6 +64,7 @@ class Loop {
 
   Ballot vote();
   unsigned run_until(int64_t last);
+  int64_t last_step() const;
   int64_t next_pause() const;
   void begin_records();
   void queue_step(int64_t step);
@@ -82,6 +88,7 @@ class Loop {
   ProcessGroup& group_;
   Position position_;  // After the last step that was reported.
   int64_t saved_step_;
+  bool other_eval_data_;
   int64_t evaluated_step_ = 0;
   Clock::time_point last_save_ = Clock::now();
   Tracer* tracer_;  // Null without --trace, and once the trace is written.

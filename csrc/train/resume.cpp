@@ -58,6 +58,15 @@ std::string initial_weights(const Inputs& inputs) {
   return "loaded, with checksum " + checksum.hex();
 }
 
+std::string evaluation_data(const Inputs& inputs) {
+  if (!inputs.eval_data) return "none";
+  uint64_t hash = 0;
+  for (const TokenFile& file : inputs.eval_data->files()) {
+    hash = 31 * hash + file.hash(inputs.model.config.vocab_size);
+  }
+  return fmt::format("{} tokens with checksum {:016x}", inputs.eval_data->size(), hash);
+}
+
 // A setting that only one side knows comes from another release, and is no difference.
 std::vector<std::string> differences(const Settings& before, const Settings& now) {
   std::vector<std::string> found;
@@ -159,7 +168,7 @@ std::unique_ptr<CheckpointReader> open_if_whole(ProcessGroup& group,
       reader = std::make_unique<CheckpointReader>(path);
       if (reader->manifest().position.step != step)
         fail("it holds step {}", reader->manifest().position.step);
-      reader->verify(group.rank(), group.size());
+      reader->verify(group.rank(), group.size(), [&] { group.note_progress(); });
     } catch (const NewerCheckpoint&) {
       throw;
     } catch (const Error& error) {
@@ -186,6 +195,7 @@ RunIdentity identify_run(const TrainOptions& o, const Inputs& inputs, const Batc
                 {"--doc-mask", inputs.doc_mask},
                 {"--no-shuffle", text(o.no_shuffle)}});
   Settings adjustable{{"--steps", text(o.steps)},
+                      {"--eval-data", evaluation_data(inputs)},
                       {"--global-batch", text(o.global_batch)},
                       {"--micro-batch", text(plan.micro_batch)},
                       {"--lr", text(o.lr)},
@@ -216,10 +226,14 @@ RunIdentity identify_run(const TrainOptions& o, const Inputs& inputs, const Batc
           inputs.data.fingerprint()};
 }
 
-void check_same_on_all_ranks(ProcessGroup& group, const RunIdentity& run, const Inputs& inputs) {
+void check_same_on_all_ranks(ProcessGroup& group, const RunIdentity& run, const TrainOptions& o) {
   Settings mine = run.fixed;
   mine.insert(run.adjustable.begin(), run.adjustable.end());
-  mine["--eval-data"] = text(inputs.eval_data ? inputs.eval_data->size() : 0);
+  // No part of the run, but they decide which collectives come when.
+  mine.insert({{"--eval-every", text(o.eval_every)},
+               {"--save-every", text(o.save_every)},
+               {"--stop-after", text(o.stop_after.value_or(0))},
+               {"--trace", text(o.trace)}});
   for (const DataFingerprint& file : run.data) {
     mine["--data"] += fmt::format("{} {} {} ", file.tokens, file.hash, file.weight);
   }
@@ -231,6 +245,11 @@ void check_same_on_all_ranks(ProcessGroup& group, const RunIdentity& run, const 
         "ranks 0 and {} differ in {}; all must have the same options and see the same files",
         other - all.begin(), name));
   }
+}
+
+bool has_other_eval_data(const RunIdentity& before, const RunIdentity& now) {
+  const auto old = before.adjustable.find("--eval-data");
+  return old != before.adjustable.end() && old->second != now.adjustable.at("--eval-data");
 }
 
 std::unique_ptr<CheckpointReader> find_checkpoint(ProcessGroup& group, const CheckpointStore& store,

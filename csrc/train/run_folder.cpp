@@ -4,8 +4,8 @@
 #include <cmath>
 #include <random>
 
-#include "checkpoint/export.h"
 #include "checkpoint/shard_image.h"
+#include "checkpoint/store.h"
 #include "core/fail.h"
 #include "core/log.h"
 #include "core/readable.h"
@@ -63,7 +63,7 @@ RunFolder::RunFolder(fs::path path, ProcessGroup& group) : path_(std::move(path)
       const fs::path lock = path_ / kLockFile;
       if (!fs::exists(lock) || File::open(lock).read_prefix(1000).find(job_) == std::string::npos) {
         fail(
-            "--out {} is not the folder that rank 0 sees; all ranks write the checkpoints, so it "
+            "--out {} is not the folder that rank 0 sees; all ranks use the checkpoints, so it "
             "must be on a shared file system",
             path_.string());
       }

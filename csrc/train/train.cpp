@@ -3,12 +3,11 @@
 
 #include <algorithm>
 
-#include "checkpoint/export.h"
 #include "core/fail.h"
 #include "core/log.h"
 #include "core/readable.h"
 #include "flatshard/doctor.h"
-#include "plan/fit.h"
+#include "plan/live_room.h"
 #include "train/loop.h"
 #include "train/resume.h"
 
@@ -48,8 +47,8 @@ void introduce(const TrainOptions& options, const Inputs& inputs, Trainer& train
 }
 
 // Sets the weights and the optimizer, from a checkpoint or from the start.
-Position take_up(const TrainOptions& options, const Inputs& inputs, const RunIdentity& identity,
-                 Trainer& trainer, const RunFolder& folder, const Saver& saver) {
+Loop::Start take_up(const TrainOptions& options, const Inputs& inputs, const RunIdentity& identity,
+                    Trainer& trainer, const RunFolder& folder, const Saver& saver) {
   ProcessGroup& group = trainer.runtime().backend().group();
   const auto checkpoint =
       find_checkpoint(group, saver.store(), identity, saver.image().tensors(), options.steps);
@@ -72,7 +71,7 @@ Position take_up(const TrainOptions& options, const Inputs& inputs, const RunIde
     saver.image().restore(*checkpoint);
     trainer.optimizer().set_updates(position.updates);
   });
-  return position;
+  return {position, checkpoint && has_other_eval_data(checkpoint->manifest().run, identity)};
 }
 
 }  // namespace
@@ -112,7 +111,7 @@ void train(ProcessGroup& group, TrainOptions options, const BlockFactory& extra_
     inputs->check_weights(trainer->runtime());
     identity = identify_run(options, *inputs, trainer->plan());
   });
-  check_same_on_all_ranks(group, identity, *inputs);
+  check_same_on_all_ranks(group, identity, options);
   introduce(options, *inputs, *trainer);
   if (recompute_auto) {
     logger().info("        --recompute auto chose {} of the {} layers",
@@ -120,12 +119,12 @@ void train(ProcessGroup& group, TrainOptions options, const BlockFactory& extra_
   }
 
   RunFolder folder(options.out, group);
-  const Position position = take_up(options, *inputs, identity, *trainer, folder, *saver);
+  const Loop::Start from = take_up(options, *inputs, identity, *trainer, folder, *saver);
   agree(group, [&] {
     saver->prepare(folder.job());
-    folder.begin(position.step, position.step < options.steps, inputs->model);
+    folder.begin(from.position.step, from.position.step < options.steps, inputs->model);
   });
-  Loop({options, *inputs, identity, *trainer, folder, *saver, user_signal, start}, position).run();
+  Loop({options, *inputs, identity, *trainer, folder, *saver, user_signal, start}, from).run();
   saver.reset();  // It may still be deleting old checkpoints, which the lock must cover.
 }
 

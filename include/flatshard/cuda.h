@@ -19,6 +19,7 @@ struct CudaOptions {
   std::chrono::duration<double> timeout{600};  // For one collective.
   bool register_buffers = false;               // Register the slots with NCCL.
   // Sum gradients in rank order by an exchange of slices, and use only deterministic kernels.
+  // It cannot be combined with `register_buffers`.
   bool reproducible = false;
   std::optional<Mesh> mesh = {};  // One copy of the model over the ranks in order, unless given.
 };

@@ -1,7 +1,7 @@
 // The optimizers, which work on the shards and clip by the global norm: AdamW, and Muon with AdamW.
 //
 // Make one after the runtime's last unit. The runtime outlives it, and its rules on threads and
-// ranks apply. No call waits for the device.
+// ranks apply. No call but the destructor waits for the device.
 #pragma once
 
 #include <array>
@@ -55,7 +55,6 @@ class Optimizer {
   Optimizer(Runtime& runtime, const AdamWOptions& options, bool (*is_others)(const ParamSpec&));
 
   void launch_adamw(UnitId unit);
-  Moments moments_in(UnitId unit, int buffer) const { return units_.at(unit).buffers.at(buffer); }
 
   Runtime& runtime_;
 
@@ -63,7 +62,6 @@ class Optimizer {
   struct UnitState {
     std::vector<op::Sum> sums;
     std::vector<op::AdamW> updates;
-    std::vector<Moments> buffers;
     std::vector<Moments> params;
   };
 
@@ -88,9 +86,6 @@ class Optimizer {
 class AdamW : public Optimizer {
  public:
   AdamW(Runtime& runtime, const AdamWOptions& options) : Optimizer(runtime, options, nullptr) {}
-
-  // Laid out as the shard's master. Absent for a frozen buffer.
-  Moments moments(UnitId unit, int buffer) const { return moments_in(unit, buffer); }
 
  private:
   void update() override;

@@ -38,6 +38,9 @@ class ProcessGroup {
   // From now on, a rank that is dead, frozen or keeps the others waiting ends the job within
   // `timeout`, with a message that names it. Every rank calls it together.
   virtual void watch(std::chrono::duration<double> /*timeout*/) {}
+  // Says that long work, such as writing a file, has advanced, so the others are to go on waiting
+  // for this rank. Any thread may call it.
+  virtual void note_progress() {}
   // Ends every rank, whatever it is doing.
   [[noreturn]] virtual void abort() = 0;
 };

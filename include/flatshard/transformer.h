@@ -1,8 +1,8 @@
 // The block library: a decoder-only transformer, written against the kernels and the hooks alone,
 // with room for blocks of your own.
 //
-// The runtime outlives a Transformer, and its rules on threads and ranks apply. No call after the
-// constructor waits for the device or allocates.
+// The runtime outlives a Transformer, and its rules on threads and ranks apply. No call between the
+// constructor and the destructor waits for the device or allocates.
 #pragma once
 
 #include <functional>
