@@ -4,7 +4,6 @@ Run it as `python -m benchmarks.checkpoints`, on an otherwise idle machine.
 """
 
 import argparse
-import json
 import os
 import shutil
 import tempfile
@@ -14,7 +13,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.command_line import add_program, at_least, run_main
-from benchmarks.contenders import flatshard_command
+from benchmarks.contenders import flatshard_command, read_column
 from benchmarks.inputs import Inputs, write_inputs
 from benchmarks.launch import launch
 from benchmarks.workloads import WARMUP_STEPS, WORKLOADS, Case
@@ -27,9 +26,9 @@ VARIANTS = {"plain": [], "saving": ["--save-every", str(SAVE_AFTER)], "same": ["
 def step_times(program: Path, case: Case, inputs: Inputs, options: list[str]) -> list[float]:
     out = inputs.folder / "run"
     launch([*flatshard_command(program, case, inputs, out), *options], inputs.folder, {})
-    lines = (out / "metrics.jsonl").read_text().splitlines()
+    times = read_column(out / "metrics.jsonl", "step_ms")
     shutil.rmtree(out)
-    return [json.loads(line)["step_ms"] for line in lines]
+    return times
 
 
 def step_costs(program: Path, rounds: int, scratch: Path) -> Iterator[str]:

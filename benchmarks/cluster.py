@@ -25,7 +25,8 @@ INTERFACE = "eth0"
 _HEADER_BYTES = 66  # Of a packet: Ethernet, IPv4, and TCP with time stamps.
 
 # Runs in the cluster's folder. The queues are long enough to drop nothing, and TCP's early probes
-# are off, so that no byte is sent twice.
+# are off, so that no byte is sent twice. OpenMPI names its shared memory by host name and process
+# id, which are the same in every cluster, so each has its own /dev/shm.
 _BUILD = """
 set -e
 rate=$1 && shift
@@ -47,6 +48,7 @@ for host; do
   tc qdisc add dev $host $limit
 done
 mount --bind hosts /etc/hosts
+mount -t tmpfs none /dev/shm
 echo ready
 read -r _
 """

@@ -38,16 +38,21 @@ def run_round(case: Case, inputs: Inputs, program: Path, number: int) -> Round:
     return Round({name: runs[name] for name in CONTENDERS}, _time_gemms(case, inputs))
 
 
+def cpu_call(
+    name: str, case: Case, inputs: Inputs, program: Path, folder: Path
+) -> tuple[list[str], dict[str, str], Path]:
+    """A contender's command and variables, and the file in `folder` that gets its metrics."""
+    if name == FLATSHARD:
+        out = folder / "out"
+        return flatshard_command(program, case, inputs, out), {}, out / "metrics.jsonl"
+    metrics = folder / "metrics.jsonl"
+    environment = TORCH_ENVIRONMENT | extension_environment(program)
+    return peer_command(name, case, inputs, metrics), environment, metrics
+
+
 def _run(name: str, case: Case, inputs: Inputs, program: Path) -> Run:
     with scratch_folder(inputs) as folder:
-        if name == FLATSHARD:
-            metrics = folder / "out" / "metrics.jsonl"
-            command = flatshard_command(program, case, inputs, metrics.parent)
-            environment = {}
-        else:
-            metrics = folder / "metrics.jsonl"
-            command = peer_command(name, case, inputs, metrics)
-            environment = TORCH_ENVIRONMENT | extension_environment(program)
+        command, environment, metrics = cpu_call(name, case, inputs, program, folder)
         usage = launch(command, folder, environment, case.workload.link_mbit)
         return Run(read_column(metrics, "step_ms"), read_column(metrics, "loss"), usage)
 

@@ -15,10 +15,7 @@ from benchmarks.checks import check_losses
 from benchmarks.cluster import INTERFACE, Cluster, make_cluster
 from benchmarks.command_line import add_program, at_least, run_main, say
 from benchmarks.contenders import (
-    TORCH_ENVIRONMENT,
-    extension_environment,
-    flatshard_command,
-    peer_command,
+    cpu_call,
     read_column,
     scratch_folder,
 )
@@ -74,12 +71,10 @@ def contests(steps: int) -> list[list[Entry]]:
 
 def run_once(entry: Entry, cluster: Cluster, inputs: Inputs, program: Path) -> Run:
     with scratch_folder(inputs) as folder:
-        metrics = folder / "metrics.jsonl"
-        command, environment = flatshard_command(program, entry.case, inputs, folder), {}
-        if entry.contender != FLATSHARD:
-            command = peer_command(entry.contender, entry.case, inputs, metrics)
-            environment = TORCH_ENVIRONMENT | extension_environment(program)
-            environment["GLOO_SOCKET_IFNAME"] = INTERFACE
+        command, environment, metrics = cpu_call(
+            entry.contender, entry.case, inputs, program, folder
+        )
+        environment["GLOO_SOCKET_IFNAME"] = INTERFACE
         before = sum(cluster.sent(host).bytes for host in cluster.hosts)
         launch_with(cluster.mpirun([HOST_RANKS] * HOSTS), command, environment)
         sent = sum(cluster.sent(host).bytes for host in cluster.hosts) - before

@@ -6,16 +6,16 @@ Run it as `python -m benchmarks.predictions`, on an otherwise idle machine.
 import argparse
 import json
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from statistics import median
 
+from benchmarks.command_line import add_program, at_least, run_main, say
 from benchmarks.contenders import flatshard_command, read_column, scratch_folder
 from benchmarks.errors import BenchmarkError
 from benchmarks.inputs import Inputs, write_inputs
-from benchmarks.launch import launch
-from benchmarks.workloads import DEFAULT_WORKLOADS, WARMUP_STEPS, WORKLOADS, Case
+from benchmarks.launch import launch, why_no_link
+from benchmarks.workloads import DEFAULT_WORKLOADS, DTYPES, WARMUP_STEPS, WORKLOADS, Case
 
 STEPS = 6
 
@@ -35,18 +35,25 @@ def compare(program: Path, case: Case, inputs: Inputs, hardware: Path) -> tuple[
         launch(train, folder, {}, case.workload.link_mbit)
         steps = read_column(folder / "out" / "metrics.jsonl", "step_ms")
     plan = [str(program), "plan", *train[2:], "--hardware", str(hardware), "--json"]
-    printed = subprocess.check_output([*plan, "--ranks", str(case.workload.ranks)])
-    return json.loads(printed)["step_ms"], median(steps[WARMUP_STEPS:])
+    plan += ["--ranks", str(case.workload.ranks)]
+    done = subprocess.run(plan, capture_output=True, text=True)
+    if done.returncode != 0:
+        raise BenchmarkError(done.stderr.strip())
+    return json.loads(done.stdout)["step_ms"], median(steps[WARMUP_STEPS:])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.predictions", description=__doc__)
-    parser.add_argument("--program", type=Path, default="build/release/bin/flatshard")
-    parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N")
-    parser.add_argument("--dtypes", nargs="+", choices=["fp32", "bf16"], default=["fp32", "bf16"])
+    add_program(parser)
+    parser.add_argument("--rounds", type=at_least(1), default=3)
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
     args = parser.parse_args()
-    program = args.program.resolve()
-    workloads = [WORKLOADS[name] for name in DEFAULT_WORKLOADS]
+    program, workloads = args.program, []
+    for workload in (WORKLOADS[name] for name in DEFAULT_WORKLOADS):
+        if workload.link_mbit is not None and (reason := why_no_link(workload.link_mbit)):
+            say(f"Not run: {workload.name}, since its link cannot be made ({reason})")
+        else:
+            workloads.append(workload)
     cases = [Case(w, dtype, STEPS) for w in workloads for dtype in w.dtypes if dtype in args.dtypes]
     pairs: dict[str, list[tuple[float, float]]] = {case.label: [] for case in cases}
     with tempfile.TemporaryDirectory(prefix="flatshard-benchmark-") as name:
@@ -68,7 +75,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (BenchmarkError, OSError, subprocess.CalledProcessError) as error:
-        sys.exit(f"benchmark failed: {error}")
+    run_main(main)

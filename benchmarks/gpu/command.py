@@ -5,7 +5,6 @@ failure. The results are rewritten after every launch, so an interrupted run kee
 """
 
 import argparse
-import os
 import sys
 import tempfile
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from pathlib import Path
 
 from benchmarks import machine
 from benchmarks.checks import check_losses
+from benchmarks.command_line import add_program, at_least
 from benchmarks.errors import BenchmarkError
 from benchmarks.gpu import devices, report
 from benchmarks.gpu.contenders import DEFAULT_CONTENDERS, OURS, PEERS, Entry, Launcher
@@ -30,12 +30,8 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
         shown = " [%(default)s]" if settings.get("default") else ""
         parser.add_argument(name, help=text + shown, **settings)  # type: ignore[arg-type]
 
-    def count(text: str) -> int:
-        if int(text) < 1:
-            raise argparse.ArgumentTypeError(f"{text} is not 1 or more")
-        return int(text)
-
-    add("--program", "flatshard's path", type=Path, default="build/release/bin/flatshard")
+    count = at_least(1)
+    add_program(parser)
     add("--workloads", "what to run", nargs="+", choices=RECIPES, default=["qwen2.5-1.5b"])
     add(
         "--contenders",
@@ -58,8 +54,6 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
         parser.error(f"--steps {args.steps} is all warm-up; use {WARMUP_STEPS + 1} or more")
     if args.rehearse and args.peak_tflops:
         parser.error("--rehearse reports no MFU; leave out --peak-tflops")
-    if not (args.program.is_file() and os.access(args.program, os.X_OK)):
-        parser.error(f"--program {args.program} is not a program; build flatshard or give its path")
     return args
 
 
@@ -85,7 +79,7 @@ def run_round(
 
 def main(words: list[str]) -> None:
     args = parse_arguments(words)
-    launcher = Launcher(args.program.resolve(), args.mpirun_arguments)
+    launcher = Launcher(args.program, args.mpirun_arguments)
     description = machine.describe(launcher.program)
     if args.rehearse:
         device, ranks, peak = "cpu", args.ranks or 1, None

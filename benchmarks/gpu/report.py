@@ -12,7 +12,8 @@ from benchmarks.workloads import WARMUP_STEPS, Case
 
 _CONVENTIONS = (
     "Everyone computes in bf16 and keeps fp32 weights, gradients and AdamW state. A contender "
-    "that runs out of memory halves its micro-batch and accumulates more. MFU counts 6 FLOP a "
+    "that runs out of memory halves its micro-batch and accumulates more. FSDP1 gathers its "
+    "weights for every pass, even at ZeRO-2, where the others keep them. MFU counts 6 FLOP a "
     "token for each weight of the linear layers and the head, plus 6 x layers x width x sequence "
     "length for causal attention, and no recomputation; conventions differ by over 10%, so "
     "compare tokens/s. Device memory is the growth that the driver reports on the fullest GPU. "

@@ -2,8 +2,8 @@
 
 Both wrap the embedding, each block and the head apart; a tied pair belongs to the root. At ZeRO-3
 they keep the last block and the head gathered from forward to backward, as flatshard does, and
-gather the embedding once a pass. At ZeRO-2 they keep everything. Each unit is sharded as soon as it
-is loaded, so that loading never sets the peak memory.
+gather the embedding once a pass. At ZeRO-2 they keep everything: FSDP2 for a step, and FSDP1 for a
+pass. Each unit is sharded as soon as it is loaded, so that loading never sets the peak memory.
 """
 
 import functools
