@@ -5,16 +5,23 @@ FLATSHARD_BUILD names another build folder, and FLATSHARD_TEST_DEVICE another `-
 
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("FLATSHARD_BUILD", ROOT / "build" / "release")).resolve()
 PROGRAM = BUILD / "bin" / "flatshard"
 STANDIN = BUILD / "tests" / "standin" / "bin" / "flatshard"  # Its CUDA runs without a GPU.
 DEVICE = os.environ.get("FLATSHARD_TEST_DEVICE", "cpu")
+ON_STANDINS = {"program": STANDIN, "device": "cuda"}
+needs_standins = pytest.mark.skipif(not STANDIN.exists(), reason="built without CUDA")
+
+# By dtype, how far from Transformers a loss, a gradient norm and a parameter's update may be.
+PARITY_LIMITS = {"fp32": (2e-5, 2e-4, 5e-3), "bf16": (3e-3, 3e-2, 0.3)}
 
 SMALL_CONFIG = {
     "model_type": "llama",
@@ -115,6 +122,15 @@ class Job:
         """Trains into a folder of that name, and returns it."""
         succeed(self.command(out=self.folder / name, **options))
         return self.folder / name
+
+
+def stored_job(folder, version):
+    """A copy of the run that is kept for that checkpoint format, and all six of its losses."""
+    stored = Path(__file__).with_name(f"checkpoint_v{version}")
+    shutil.copytree(stored, folder, dirs_exist_ok=True)
+    job = Job(folder, **json.loads((stored / "config.json").read_text()))
+    job.data = stored.with_name("checkpoint_v1") / "text.txt"
+    return job, json.loads((stored / "losses.json").read_text())
 
 
 def checkpoints(out):

@@ -3,12 +3,7 @@
 import os
 
 import pytest
-from support import Job, command, mpirun, refusal, write_tokens
-
-
-@pytest.fixture
-def job(tmp_path):
-    return Job(tmp_path)
+from support import command, mpirun, refusal, write_tokens
 
 
 @pytest.mark.parametrize(
@@ -16,6 +11,7 @@ def job(tmp_path):
     [
         ({"stepz": 3}, "unknown option `--stepz` (did you mean `--steps`?)"),
         ({"steps": "1e3"}, "--steps: `1e3` is not a whole number"),
+        ({"reproducible": True, "register_buffers": True}, "NCCL forbids the mix"),
         ({"steps": 0}, "--steps is 0, but must be at least 1"),
         ({"steps": 10**30}, "is out of range"),
         ({"seed": -1}, "`-1` is not a whole number of 0 or more"),
@@ -82,9 +78,12 @@ def test_an_error_of_one_rank_ends_all(job):
     assert not job.out.exists()
 
 
-def test_ranks_with_different_options(job):
-    words = [*mpirun(1), *job.command(), ":", "-np", "1", *job.command(lr=0.1)]
-    assert "ranks 0 and 1 differ in --lr" in refusal(words)
+@pytest.mark.parametrize(
+    "option", [{"lr": 0.1}, {"save_every": 2}, {"stop_after": 2}, {"trace": True}]
+)
+def test_ranks_with_different_options(job, option):
+    words = [*mpirun(1), *job.command(), ":", "-np", "1", *job.command(**option)]
+    assert f"ranks 0 and 1 differ in {command(**option)[1]};" in refusal(words)
 
 
 def test_a_launcher_that_mpi_does_not_know(job):

@@ -9,26 +9,23 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from support import PROGRAM, ROOT
 
-REPOSITORY = Path(__file__).resolve().parents[2]
-sys.path.insert(0, str(REPOSITORY))  # The benchmark is not part of the installed package.
+from benchmarks import breakdown, machine, report
+from benchmarks.__main__ import choose_cases
+from benchmarks.checks import check_losses, check_traffic
+from benchmarks.errors import BenchmarkError
+from benchmarks.gpu import contenders
+from benchmarks.gpu.command import run_round
+from benchmarks.gpu.devices import peak_tflops
+from benchmarks.gpu.report import Contest
+from benchmarks.gpu.workloads import RECIPES, SHAPES
+from benchmarks.host_time import HostTime
+from benchmarks.inputs import Inputs
+from benchmarks.launch import Usage, launch
+from benchmarks.results import Comparison, Round, Run
+from benchmarks.workloads import WORKLOADS, Case
 
-from benchmarks import breakdown, machine, report  # noqa: E402
-from benchmarks.__main__ import choose_cases  # noqa: E402
-from benchmarks.checks import check_losses, check_traffic  # noqa: E402
-from benchmarks.errors import BenchmarkError  # noqa: E402
-from benchmarks.gpu import contenders  # noqa: E402
-from benchmarks.gpu.command import run_round  # noqa: E402
-from benchmarks.gpu.devices import peak_tflops  # noqa: E402
-from benchmarks.gpu.report import Contest  # noqa: E402
-from benchmarks.gpu.workloads import RECIPES, SHAPES  # noqa: E402
-from benchmarks.host_time import HostTime  # noqa: E402
-from benchmarks.inputs import Inputs  # noqa: E402
-from benchmarks.launch import Usage, launch  # noqa: E402
-from benchmarks.results import Comparison, Round, Run  # noqa: E402
-from benchmarks.workloads import WORKLOADS, Case  # noqa: E402
-
-PROGRAM = Path(os.environ.get("FLATSHARD_PROGRAM", REPOSITORY / "build/release/bin/flatshard"))
 CASE = Case(WORKLOADS["comm-heavy"], "fp32", steps=4)
 LOSSES = (9.0, 8.0, 7.5, 7.0)
 
@@ -178,7 +175,7 @@ def test_end_to_end(tmp_path: Path) -> None:
             "--out",
             out,
         ],
-        cwd=REPOSITORY,
+        cwd=ROOT,
         capture_output=True,
         text=True,
     )
@@ -198,7 +195,7 @@ def test_end_to_end(tmp_path: Path) -> None:
 def run_gpu_comparison(out: Path, *options: str, **environment: str) -> tuple[int, str]:
     command = [sys.executable, "-m", "benchmarks", "--device", "cuda", "--out", str(out), *options]
     done = subprocess.run(
-        command, cwd=REPOSITORY, env=os.environ | environment, capture_output=True, text=True
+        command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True
     )
     return done.returncode, done.stderr
 

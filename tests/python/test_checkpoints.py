@@ -12,24 +12,18 @@ from support import (
     Job,
     checkpoints,
     losses,
+    needs_standins,
     outcome,
     read_metrics,
     refusal,
+    stored_job,
     succeed,
     write_tokens,
 )
 
-VERSION_1 = Path(__file__).parent / "checkpoint_v1"
-ON_STANDINS = pytest.mark.skipif(not STANDIN.exists(), reason="built without CUDA")
-
-
-@pytest.fixture
-def job(tmp_path):
-    return Job(tmp_path)
-
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=ON_STANDINS)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_standins)])
 def test_reproducible_runs_end_in_identical_files(tmp_path, device, dtype):
     job = Job(tmp_path, tie_word_embeddings=True, num_hidden_layers=2)
     options = {"reproducible": True, "dtype": dtype, "device": device, "global_batch": 5}
@@ -156,11 +150,18 @@ def test_the_state_does_not_depend_on_the_ranks(job):
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_a_run_of_format_version_1_resumes(tmp_path, ranks):
     """The folder was written once, on two ranks, and must never be written again."""
-    shutil.copytree(VERSION_1, tmp_path, dirs_exist_ok=True)
-    job = Job(tmp_path, **json.loads((VERSION_1 / "config.json").read_text()))
-    masked = job.command(data=tmp_path / "text.txt", steps=6, doc_mask=True, eos_token=10)
+    job, unbroken = stored_job(tmp_path, 1)
+    masked = job.command(steps=6, doc_mask=True, eos_token=10)
     assert "--doc-mask was off" in refusal(masked)
-    job.train(ranks=ranks, data=tmp_path / "text.txt", steps=6)
-    unbroken = json.loads((VERSION_1 / "losses.json").read_text())
+    job.train(ranks=ranks, steps=6)
     assert losses(job.out)[:3] == unbroken[:3]
     assert losses(job.out) == pytest.approx(unbroken, rel=2e-6)
+
+
+def test_other_evaluation_data_is_announced_and_scored(job):
+    first, second = (write_tokens(job.folder / f"{n}.bin", job.tokens[n : n + 50]) for n in (0, 50))
+    job.train(eval_data=first)
+    assert "eval at" not in succeed(job.command(eval_data=first)).stdout
+    assert "--eval-data was 50 tokens with" in succeed(job.command(eval_data=second)).stdout
+    scores = read_metrics(job.out, "eval_loss")
+    assert scores[1:] == read_metrics(job.train("unbroken", eval_data=second), "eval_loss")

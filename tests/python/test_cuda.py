@@ -11,9 +11,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
-from support import BUILD, PROGRAM, ROOT, STANDIN, Job, read_metrics, refusal, run, succeed
-
-on_standins = pytest.mark.skipif(not STANDIN.exists(), reason="built without the CUDA back end")
+from support import (
+    BUILD,
+    PROGRAM,
+    ROOT,
+    STANDIN,
+    Job,
+    needs_standins,
+    read_metrics,
+    refusal,
+    run,
+    succeed,
+)
 
 # A head size that cuDNN takes, and every kind of parameter.
 QWEN = {
@@ -61,7 +70,7 @@ def reference(request, tmp_path_factory):
     return job, options, job.train("cpu", device="cpu", **options), weights(start)
 
 
-@on_standins
+@needs_standins
 @pytest.mark.parametrize(
     "ranks, more",
     [(1, {}), (2, {"stress": 1, "recompute": "all"}), (3, {"zero": 2, "register_buffers": True})],
@@ -79,7 +88,7 @@ def test_training_follows_the_cpu(reference, ranks, more):
     assert "cuDNN says" not in done.stderr
 
 
-@on_standins
+@needs_standins
 @pytest.mark.parametrize("ranks, more", [(1, {}), (2, {}), (3, {"reproducible": True})])
 def test_a_graph_changes_no_bit(tmp_path, ranks, more):
     job = Job(tmp_path, **QWEN)
@@ -93,7 +102,7 @@ def test_a_graph_changes_no_bit(tmp_path, ranks, more):
     assert np.array_equal(weights(graph), weights(eager))
 
 
-@on_standins
+@needs_standins
 def test_replicas_overlap_only_where_nccl_orders_its_launches(tmp_path):
     job = Job(tmp_path, **QWEN)
     options = {"ranks": 4, "replicas": 2, "dtype": "bf16", "cuda_graph": True}
@@ -105,7 +114,7 @@ def test_replicas_overlap_only_where_nccl_orders_its_launches(tmp_path):
         assert np.array_equal(weights(out), weights(overlapped))
 
 
-@on_standins
+@needs_standins
 @pytest.mark.parametrize(
     "name, value, options, reason",
     [
@@ -121,7 +130,7 @@ def test_attention_says_why_it_avoids_cudnn(tmp_path, name, value, options, reas
     assert reason in done.stderr
 
 
-@on_standins
+@needs_standins
 def test_more_ranks_than_gpus_is_refused_unless_they_are_to_share(tmp_path):
     job, one_gpu = Job(tmp_path), {"FLATSHARD_STANDIN_GPUS": "1"}
     message = refusal(standin_command(job, ranks=2), env=os.environ | one_gpu)
@@ -137,14 +146,14 @@ def with_each_rank_setting(words, assignment):
     return [*words[:at], "sh", "-c", script, "sh", *words[at:]]
 
 
-@on_standins
+@needs_standins
 def test_each_rank_may_see_only_its_own_gpu(tmp_path):
     job = Job(tmp_path)
     succeed(with_each_rank_setting(standin_command(job, ranks=2), "CUDA_VISIBLE_DEVICES=$rank"))
     assert len(series(job.out, "loss")) == 4
 
 
-@on_standins
+@needs_standins
 @pytest.mark.parametrize(
     "assignment, message",
     [
@@ -158,7 +167,7 @@ def test_each_rank_may_see_only_its_own_gpu(tmp_path):
 )
 def test_one_rank_that_cannot_start_stops_them_all(tmp_path, assignment, message):
     job = Job(tmp_path, hidden_size=768)
-    words = standin_command(job, ranks=2, timeout=3)
+    words = standin_command(job, ranks=2, timeout=3 if "ABSENT" in assignment else None)
     assert message in refusal(with_each_rank_setting(words, assignment))
     assert not (job.out / "model").exists()
 
@@ -170,7 +179,7 @@ def test_the_real_program_says_why_it_has_no_gpu_whatever_the_stand_ins_are_told
     assert ("no NVIDIA driver" if STANDIN.exists() else "built without CUDA, because") in message
 
 
-@on_standins
+@needs_standins
 def test_the_stand_ins_are_not_installed(tmp_path):
     succeed(["cmake", "--install", BUILD, "--prefix", tmp_path])
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
@@ -178,7 +187,7 @@ def test_the_stand_ins_are_not_installed(tmp_path):
     assert [path for path in files if b"FLATSHARD_STANDIN" in path.read_bytes()] == []
 
 
-@on_standins
+@needs_standins
 def test_a_library_that_does_not_load_is_told_from_one_that_was_not_built(tmp_path):
     succeed(["cmake", "--install", BUILD, "--prefix", tmp_path])
     next(tmp_path.rglob("libflatshard_cuda.so")).write_bytes(b"")

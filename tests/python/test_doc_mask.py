@@ -15,9 +15,11 @@ import torch
 import transformers
 from support import (
     DEVICE,
-    STANDIN,
+    ON_STANDINS,
+    PARITY_LIMITS,
     Job,
     command,
+    needs_standins,
     outcome,
     read_metrics,
     refusal,
@@ -27,8 +29,6 @@ from support import (
 from test_parity import QWEN_WINDOW, SHAPE, loss_sum, random_model
 
 STEPS, BATCH, LENGTH, EOS = 3, 4, 83, 3
-ON_STANDINS = {"program": STANDIN, "device": "cuda"}
-on_standins = pytest.mark.skipif(not STANDIN.exists(), reason="built without the CUDA back end")
 
 
 def draw_documents(random, count):
@@ -99,7 +99,7 @@ CASES = {
 
 
 @pytest.mark.parametrize(
-    "case", [pytest.param(name, marks=[on_standins] * ("cud" in name)) for name in CASES]
+    "case", [pytest.param(name, marks=[needs_standins] * ("cud" in name)) for name in CASES]
 )
 def test_packed_documents_equal_the_same_run_singly(case, tmp_path):
     family, changes, write, options = CASES[case]
@@ -119,8 +119,7 @@ def test_packed_documents_equal_the_same_run_singly(case, tmp_path):
     done = succeed(command("train", *recipe.split(), **options))
     assert ("plain kernel" in done.stderr) == (case == "cuda") or DEVICE != "cpu"
 
-    exact = "dtype" not in options
-    loss_limit, norm_limit, update_limit = (2e-5, 2e-4, 5e-3) if exact else (3e-3, 3e-2, 0.3)
+    loss_limit, norm_limit, update_limit = PARITY_LIMITS[options.get("dtype", "fp32")]
     optimizer = torch.optim.AdamW(model.parameters(), 0.003, (0.9, 0.95), 1e-6, 0)
     for step, line in zip(range(steps), read_metrics(options["out"]), strict=True):
         loss = mean_loss(model, singly(*train, step * BATCH * LENGTH, (step + 1) * BATCH * LENGTH))
@@ -170,7 +169,9 @@ def test_a_step_with_no_target_has_no_loss_and_spoils_nothing(tmp_path):
     job = Job(tmp_path)
     job.tokens[: 6 * 13] = EOS
     write_tokens(job.data, job.tokens)
-    first, *others = read_metrics(job.train(doc_mask=True, eos_token=EOS, no_shuffle=True))
+    done = succeed(job.command(doc_mask=True, eos_token=EOS, no_shuffle=True))
+    assert "step 1 has no loss" in done.stderr
+    first, *others = read_metrics(job.out)
     assert (first["loss"], first["grad_norm"]) == (None, 0)
     assert all(0 < line["loss"] < 10 for line in others)
 
@@ -192,6 +193,16 @@ def test_bad_input(tmp_path):
     assert not job.out.exists()
     done = succeed(job.command(doc_mask=True, data=indexed, eos_token=0))
     assert "--eos-token 0 is not among the first" in done.stderr
+
+
+def test_all_of_the_evaluations_index_is_checked_before_training(job):
+    tokens, ends = np.full(40_000, 7), np.arange(4, 40_001, 4)
+    sound = write_datatrove(job.folder / "sound", tokens, ends)
+    ends[[700, 701]] = ends[[701, 700]]
+    damaged = write_datatrove(job.folder / "damaged", tokens, ends)
+    words = job.command(doc_mask=True, data=sound, eval_data=damaged, ranks=2)
+    assert "is damaged: document 701 ends" in refusal(words)
+    assert not job.out.exists()
 
 
 def test_the_plan_has_the_exact_memory_and_calls_its_time_a_bound(tmp_path):

@@ -4,8 +4,6 @@ import os
 
 from support import DEVICE, command, run, succeed
 
-NO_GPU = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-
 
 def test_two_ranks_get_one_report_and_one_verdict():
     lines = succeed(command("doctor", ranks=2, device=DEVICE)).stdout.splitlines()
@@ -20,7 +18,9 @@ def test_two_ranks_get_one_report_and_one_verdict():
 
 
 def test_a_device_that_cannot_be_opened_is_a_failing_verdict_with_its_reason():
-    done = run(command("doctor", ranks=2, device="cuda"), env=NO_GPU)
+    done = run(
+        command("doctor", ranks=2, device="cuda"), env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    )
     assert done.returncode == 1
     assert done.stderr.count("verdict: NOT fit to train") == 1
     reasons = ("no NVIDIA driver", "no GPU is visible", "built without CUDA", "cannot load")

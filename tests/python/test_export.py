@@ -62,3 +62,10 @@ def test_refusals(job):
     assert "neither a run" in refusal(command("export", job.folder, to=to))
     assert "--to is required" in refusal(command("export", job.out))
     assert not to.exists()
+
+
+def test_weights_that_are_not_finite_are_not_exported(job):
+    assert "no model was written" in refusal(job.command(steps=1, lr=1e39))
+    to = job.folder / "to"
+    assert "had diverged by step 1" in refusal(command("export", job.out, to=to))
+    assert not list(job.folder.glob("to*/"))

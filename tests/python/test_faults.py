@@ -1,16 +1,15 @@
 """Stopping on request, and surviving what goes wrong. FLATSHARD_KILLS sets the number of kills."""
 
-import contextlib
 import json
 import os
 import random
 import signal
-import subprocess
 import time
 from pathlib import Path
 
 import numpy as np
 import pytest
+from live_jobs import ENDLESS, await_step, ending, kill, ranks_of, started
 from safetensors.numpy import load_file, save_file
 from support import (
     Job,
@@ -23,56 +22,6 @@ from support import (
     succeed,
     write_tokens,
 )
-
-ENDLESS = {"steps": 10**8, "schedule": "constant"}
-
-
-@pytest.fixture
-def job(tmp_path):
-    return Job(tmp_path)
-
-
-def ranks_of(process):
-    """The launcher's children, by rank."""
-    found = {}
-    with contextlib.suppress(OSError, StopIteration):
-        for children in Path(f"/proc/{process.pid}/task").glob("*/children"):
-            for pid in children.read_text().split():
-                variables = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
-                rank = next(v for v in variables if v.startswith(b"OMPI_COMM_WORLD_RANK="))
-                found[int(rank.partition(b"=")[2])] = int(pid)
-    return found
-
-
-def kill(process, ranks):
-    process.kill()
-    for pid in ranks:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGKILL)
-
-
-@contextlib.contextmanager
-def started(words):
-    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(words, text=True, **pipes) as process:
-        try:
-            yield process
-        finally:
-            if process.poll() is None:
-                kill(process, ranks_of(process).values())
-
-
-def await_step(process):
-    """Returns what the job has printed by its first step."""
-    said = ""
-    while (line := process.stdout.readline()) and not line.startswith("step"):
-        said += line
-    return said
-
-
-def ending(process):
-    said = process.communicate(timeout=120)[0]
-    return process.returncode, said
 
 
 @pytest.mark.parametrize("cause", ["SIGUSR1", "a signal", "the STOP file", "--max-time"])
@@ -117,6 +66,18 @@ def test_a_frozen_or_dead_rank_ends_the_job_and_is_named(job, fault):
     assert (
         "rank 1 has been dead, frozen" if fault == signal.SIGSTOP else "rank 1 with PID"
     ) in said
+
+
+def test_replicas_wait_longer_than_the_timeout_for_files_that_grow(tmp_path):
+    library = tmp_path / "slow_disk.so"
+    succeed(["c++", "-shared", "-fPIC", "-o", library, Path(__file__).with_name("slow_disk.cpp")])
+    job = Job(tmp_path, hidden_size=384, intermediate_size=1024, num_hidden_layers=5)
+    start = time.monotonic()
+    words = job.command(ranks=2, replicas=2, steps=1, timeout=5)
+    succeed(words, env=os.environ | {"LD_PRELOAD": str(library)})
+    assert time.monotonic() - start > 10, "the disk was not slow"
+    assert checkpoints(job.out) == [1]
+    assert (job.out / "model").exists()
 
 
 def test_kills_at_random_moments_lose_nothing(tmp_path):

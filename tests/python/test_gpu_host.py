@@ -133,9 +133,11 @@ def test_two_ranks_load_only_what_was_carried(small_bundle, tmp_path, monkeypatc
     (tmp_path / "text").write_text("to be or not to be " * 20)
     train = f"train --device cpu --model tiny --steps 1 --seq-len 8 --data {tmp_path}/text --out"
     command = ["mpirun", "-np", "2", prepared.program("flatshard"), *train.split(), tmp_path / "o"]
-    done = run(command, env=prepared.environment | {"LD_DEBUG": "files"})
+    logging = {"LD_DEBUG": "files", "LD_DEBUG_OUTPUT": str(tmp_path / "ld")}  # A file a process.
+    done = run(command, env=prepared.environment | logging)
     assert done.returncode == 0, done.stderr[-3000:]
-    loaded = [line.partition("calling init: ")[2] for line in done.stderr.splitlines()]
+    lines = [line for log in tmp_path.glob("ld.*") for line in log.read_text().splitlines()]
+    loaded = [line.partition("calling init: ")[2] for line in lines]
     for stem in ("libmpi.", "libpmix.", "mca_btl_vader", "libdnnl.", "libspdlog.", "libflatshard."):
         paths = [path for path in loaded if stem in path]
         assert paths and all(path.startswith(str(root)) for path in paths), (stem, paths)

@@ -21,7 +21,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def stock(folder):
     trainers = {}
-    for name in CASES.keys() - {"compiled"}:
+    for name in sorted(CASES.keys() - {"compiled"}):
         trainers[name] = make_trainer(transformers, name, folder / name / "stock", DEVICE)
         trainers[name].train()
     return trainers | {"compiled": trainers["plain"]}

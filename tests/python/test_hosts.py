@@ -1,10 +1,10 @@
 """Jobs across hosts, which are network namespaces: shared memory within one, TCP between them."""
 
 import json
-import subprocess
 import time
 
 import pytest
+from live_jobs import ENDLESS, await_step, ending, started
 from safetensors.numpy import load_file
 from support import Job, checkpoints, command, losses, outcome, succeed
 
@@ -25,11 +25,6 @@ def cluster():
         pytest.skip(str(error))
 
 
-@pytest.fixture
-def job(tmp_path):
-    return Job(tmp_path)
-
-
 @pytest.mark.parametrize(
     ("options", "tolerance"), [({}, EXACT), ({"replicas": 3}, EXACT), (BF16, ROUNDED)]
 )
@@ -37,6 +32,18 @@ def test_uneven_hosts_give_the_losses_of_one_rank(cluster, job, options, toleran
     done = succeed(cluster.mpirun((2, 1, 3), *ROUND_ROBIN) + job.command(**options))
     assert "shared memory and messages" in done.stdout + done.stderr
     assert losses(job.out) == pytest.approx(losses(job.train("alone")), rel=tolerance)
+
+
+def test_reproducible_bits_do_not_depend_on_where_the_ranks_are(cluster, job):
+    options = {"reproducible": True, "global_batch": 12}
+    succeed(cluster.mpirun((2, 2, 2), *ROUND_ROBIN) + job.command(**options))
+    assert outcome(job.out) == outcome(job.train("alone", **options))
+
+
+def test_replicas_that_lie_differently_on_the_hosts_are_traced(cluster, job):
+    succeed(cluster.mpirun((4, 2, 2)) + job.command(replicas=2, trace=True, **BF16))
+    events = json.loads((job.out / "trace.json").read_text())["traceEvents"]
+    assert len({event["pid"] for event in events}) == 4
 
 
 def counted_bytes(cluster, job, mapping, options):
@@ -84,25 +91,33 @@ def test_three_hosts_send_the_planned_bytes(cluster, tmp_path, mapping, options,
         assert counted == pytest.approx(4 * width * sum(each.size for each in weights), rel=0.03)
 
 
+def comes_true(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not (holds := condition()) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return holds
+
+
 @pytest.mark.parametrize("host", ["host0", "host1"])  # mpirun is on the first.
 def test_a_cut_link_ends_the_job_and_the_same_command_resumes(cluster, job, host):
-    timeout = 8
-    options = {"steps": 20, "save_every": 2, "reproducible": True, "timeout": timeout}
+    timeout = 10  # The least for which the docs promise an end in time.
+    options = ENDLESS | {"save_every": 2, "reproducible": True, "timeout": timeout}
     words = cluster.mpirun((2, 2, 2), *NO_PAUSE) + job.command(**options)
-    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    process = subprocess.Popen(words, text=True, **pipes)
-    while not checkpoints(job.out):
-        assert process.poll() is None, process.communicate()[0]
-        time.sleep(0.005)
-    assert cluster.processes().count("flatshard") == 6
-    with cluster.cut(host):
-        deadline = time.monotonic() + timeout
-        while cluster.processes() and time.monotonic() < deadline:
-            time.sleep(0.05)
-        assert cluster.processes() == []
-    said = process.communicate()[0]
-    assert process.returncode != 0
+    with started(words) as process:
+        assert comes_true(lambda: checkpoints(job.out) or process.poll() is not None, 120)
+        assert cluster.processes().count("flatshard") == 6, ending(process)
+        with cluster.cut(host):
+            assert comes_true(lambda: not cluster.processes(), timeout), cluster.processes()
+        status, said = ending(process)
+    assert status != 0
     assert any("cut off" in line and host in line for line in said.splitlines()), said
-    assert max(checkpoints(job.out)) < options["steps"]
-    succeed(words)
-    assert outcome(job.out) == outcome(job.train("unbroken", **options))
+
+    saved = max(checkpoints(job.out))
+    with started(words) as process:
+        assert f"step-{saved:08}" in await_step(process)
+        (job.out / "STOP").touch()
+        status, said = ending(process)
+    assert status == 0, said
+    assert max(checkpoints(job.out)) > saved
+    options["steps"] = max(checkpoints(job.out)) + 1
+    assert outcome(job.train(**options)) == outcome(job.train("unbroken", **options))

@@ -2,8 +2,6 @@
 
 import copy
 import json
-import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,21 +10,21 @@ import transformers
 from safetensors.numpy import load_file
 from support import (
     DEVICE,
-    STANDIN,
+    ON_STANDINS,
+    PARITY_LIMITS,
     Job,
     command,
     losses,
+    needs_standins,
     outcome,
     read_metrics,
     refusal,
+    stored_job,
     succeed,
     write_tokens,
 )
 from test_parity import BATCH, LENGTH, SHAPE, STEPS, loss_sum, random_model
 
-VERSION_2 = Path(__file__).parent / "checkpoint_v2"
-ON_STANDINS = pytest.mark.skipif(not STANDIN.exists(), reason="built without CUDA")
-CUDA = {"device": "cuda", "program": STANDIN}
 MUON = {"optimizer": "muon"}
 RECIPE = {"steps": STEPS, "seq_len": LENGTH, "global_batch": BATCH, "micro_batch": 2}
 RECIPE |= {"no_shuffle": True, "lr": 0.004, "warmup": 2, "min_lr": 0.001, "eps": 1e-5}
@@ -87,7 +85,9 @@ def errors(got, expected, start):
         ("qwen3", {"head_dim": 16, "attention_bias": True}, {"ranks": 2} | TUNED),
         ("llama", {"tie_word_embeddings": True}, {"ranks": 3, "stress": 1, "zero": 1}),
         ("llama", {}, {"ranks": 2, "dtype": "bf16", "reduce_dtype": "bf16", "zero": 2}),
-        pytest.param("llama", {"num_hidden_layers": 1}, {"ranks": 3} | CUDA, marks=ON_STANDINS),
+        pytest.param(
+            "llama", {"num_hidden_layers": 1}, {"ranks": 3} | ON_STANDINS, marks=needs_standins
+        ),
     ],
 )
 def test_follows_transformers_with_torchs_muon(tmp_path, family, changes, options):
@@ -105,17 +105,18 @@ def test_follows_transformers_with_torchs_muon(tmp_path, family, changes, option
     got = lines, transformers.AutoModelForCausalLM.from_pretrained(out / "model")
 
     expected = reference(start, torch.from_numpy(tokens), options)
-    limits = np.array([3e-3, 3e-2, 0.3])
+    limits = np.array(PARITY_LIMITS[options.get("dtype", "fp32")])
     if "dtype" not in options:
         twins = [reference(start, torch.from_numpy(tokens), options, seed) for seed in (1, 2)]
         spread = np.max([errors(twin, expected, start) for twin in twins], axis=0)
         assert spread[2] < 0.04
-        limits = [2e-5, 2e-4, 5e-3] + 3 * spread
+        limits += 3 * spread
     np.testing.assert_array_less(errors(got, expected, start), limits)
 
 
 @pytest.mark.parametrize(
-    "options", [{"dtype": "fp32"}, pytest.param({"dtype": "bf16"} | CUDA, marks=ON_STANDINS)]
+    "options",
+    [{"dtype": "fp32"}, pytest.param({"dtype": "bf16"} | ON_STANDINS, marks=needs_standins)],
 )
 def test_reproducible_runs_resume_on_any_ranks_with_the_same_bits(tmp_path, options):
     job = Job(tmp_path, attention_bias=True, num_hidden_layers=2)
@@ -129,7 +130,7 @@ def test_reproducible_runs_resume_on_any_ranks_with_the_same_bits(tmp_path, opti
     "layouts",
     [
         [{"ranks": 2, "replicas": 2}, {"ranks": 6, "replicas": 3, "stress": 1, "zero": 1}],
-        pytest.param([{"ranks": 4, "replicas": 2, "cuda_graph": True}], marks=ON_STANDINS),
+        pytest.param([{"ranks": 4, "replicas": 2, "cuda_graph": True}], marks=needs_standins),
     ],
 )
 def test_replicas_and_graphs_change_no_bit(tmp_path, layouts):
@@ -137,7 +138,7 @@ def test_replicas_and_graphs_change_no_bit(tmp_path, layouts):
     job = Job(tmp_path)
     options = MUON | {"global_batch": 2, "micro_batch": 1, "steps": 7, "eval_every": 4}
     options |= {"eval_data": write_tokens(tmp_path / "eval.bin", job.tokens[:40])}
-    options |= CUDA if "cuda_graph" in layouts[0] else {}
+    options |= ON_STANDINS if "cuda_graph" in layouts[0] else {}
     expected = outcome(job.train(ranks=2, **options))
     for number, layout in enumerate(layouts):
         assert outcome(job.train(str(number), **options | layout)) == expected
@@ -167,24 +168,16 @@ def test_a_checkpoint_has_one_moment_a_matrix_and_belongs_to_muon(tmp_path):
     assert json.loads(plain.read_text())["version"] == 1
 
 
-def stored_job(folder, version):
-    shutil.copytree(version, folder, dirs_exist_ok=True)
-    job = Job(folder, **json.loads((version / "config.json").read_text()))
-    job.data = VERSION_2.with_name("checkpoint_v1") / "text.txt"
-    return job
-
-
 def test_a_run_from_before_muon_is_adamws(tmp_path):
-    job = stored_job(tmp_path, VERSION_2.with_name("checkpoint_v1"))
+    job, _ = stored_job(tmp_path, 1)
     assert "--optimizer was adamw and is now muon" in refusal(job.command(steps=6, **MUON))
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_a_run_of_format_version_2_resumes(tmp_path, ranks):
     """The folder was written once, on two ranks, and must never be written again."""
-    job = stored_job(tmp_path, VERSION_2)
+    job, unbroken = stored_job(tmp_path, 2)
     job.train(ranks=ranks, steps=6, **MUON)
-    unbroken = json.loads((VERSION_2 / "losses.json").read_text())
     assert losses(job.out)[:3] == unbroken[:3]
     assert losses(job.out) == pytest.approx(unbroken, rel=1e-4)
 

@@ -7,7 +7,7 @@ import pickle
 import flatshard
 import pytest
 import torch
-from support import DEVICE, STANDIN
+from support import DEVICE, needs_standins
 from torch import nn
 from workers import launch
 from workers.models import assert_same_gradients, loss_of, make_model, native_and_stock, tokens
@@ -197,6 +197,6 @@ def test_sharded_layers_have_the_stock_gradients():
     assert launch("native_blocks", DEVICE).count("agrees") == 2
 
 
-@pytest.mark.skipif(not STANDIN.exists(), reason="the build has no CUDA stand-ins")
+@needs_standins
 def test_the_layer_runs_on_the_cuda_back_end():
     assert "agrees" in launch("native_blocks", "standin", launcher="none", device="standin")

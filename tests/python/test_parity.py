@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support import DEVICE, command, read_metrics, succeed, write_tokens
+from support import DEVICE, PARITY_LIMITS, command, read_metrics, succeed, write_tokens
 
 STEPS, BATCH, LENGTH = 3, 10, 71
 SHAPE = {
@@ -98,8 +98,7 @@ def test_follows_transformers(case, tmp_path):
     options = {"ranks": int(case[-1]), "device": DEVICE, "micro_batch": 2, "clip": 0.5} | options
     succeed(command("train", *recipe.split(), **files, **options))
 
-    exact = "dtype" not in options
-    loss_limit, norm_limit, update_limit = (2e-5, 2e-4, 5e-3) if exact else (3e-3, 3e-2, 0.3)
+    loss_limit, norm_limit, update_limit = PARITY_LIMITS[options.get("dtype", "fp32")]
     expected = reference_steps(model, torch.from_numpy(tokens))
     for line, (loss, norm) in zip(read_metrics(out), expected, strict=True):
         assert line["loss"] == pytest.approx(loss, rel=loss_limit)

@@ -14,6 +14,7 @@ from support import (
     STANDIN,
     Job,
     command,
+    needs_standins,
     read_metrics,
     refusal,
     run,
@@ -21,7 +22,6 @@ from support import (
     write_tokens,
 )
 
-ON_STANDINS = pytest.mark.skipif(not STANDIN.exists(), reason="built without CUDA")
 LLAMA = {"model": "llama3-8b", "hardware": "h100", "dtype": "bf16", "seq_len": 8192}
 
 
@@ -47,7 +47,7 @@ SETTINGS = [
 ]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=ON_STANDINS)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_standins)])
 @pytest.mark.parametrize(("ranks", "config", "options"), SETTINGS)
 def test_the_planned_peak_is_the_real_one(tmp_path, device, ranks, config, options):
     job = Job(tmp_path, **config)
@@ -75,6 +75,16 @@ def test_the_figures_follow_from_the_step():
     short = plan(ranks=64, global_batch=64, **LLAMA | {"seq_len": 256})
     assert short["bound"] == "network"
     assert short["exposed_comm_ms"] > short["compute_ms"]
+
+
+def test_replicas_whose_gathers_stay_in_a_node_are_bound_by_its_links():
+    options = LLAMA | {"seq_len": 64, "micro_batch": 1, "global_batch": 1024}
+    assert plan(ranks=64, replicas=8, **options)["bound"] == "node links"
+
+
+def test_the_allowance_has_the_scores_of_a_reproducible_backward():
+    plain, same = (plan(ranks=8, global_batch=8, reproducible=on, **LLAMA) for on in (None, True))
+    assert same["allowance_bytes"] - plain["allowance_bytes"] == 2 * 32 * 8192**2 + (64 << 20)
 
 
 def test_the_suggested_setting_is_the_nearest_that_fits():
@@ -158,7 +168,7 @@ def test_the_doctor_writes_a_profile_that_plan_reads(tmp_path):
     assert "already exists" in refusal(command("doctor", device="cpu", profile=profile))
 
 
-@ON_STANDINS
+@needs_standins
 def test_train_refuses_with_a_setting_that_fits_and_auto_finds_it(tmp_path):
     job = Job(tmp_path, num_hidden_layers=4)
     options = {"device": "cuda", "seq_len": 8, "global_batch": 32, "steps": 1}

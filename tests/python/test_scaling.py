@@ -4,14 +4,9 @@ import json
 import runpy
 
 import pytest
-from support import PROGRAM, ROOT, Job, checkpoints, command, losses, outcome, succeed
+from support import PROGRAM, ROOT, checkpoints, command, losses, outcome, succeed
 
 HYBRID = {"ranks": 4, "replicas": 2, "zero": 1, "micro_batch": 1}
-
-
-@pytest.fixture
-def job(tmp_path):
-    return Job(tmp_path)
 
 
 def test_a_resume_with_every_option_at_once_is_an_unbroken_run(job):

@@ -4,7 +4,7 @@ import json
 from collections import Counter, defaultdict
 
 import pytest
-from support import STANDIN, Job, outcome, read_metrics, refusal, succeed
+from support import ON_STANDINS, STANDIN, Job, outcome, read_metrics, refusal, succeed
 
 LAYERS = 3
 
@@ -38,7 +38,7 @@ def runs(request, tmp_path_factory):
     if request.param != "own":
         if not STANDIN.exists():
             pytest.skip("this build has no CUDA back end")
-        options |= {"program": STANDIN, "device": "cuda"}
+        options |= ON_STANDINS
     return job.train("traced", trace=True, **options), job.train("plain", **options)
 
 

@@ -10,11 +10,6 @@ import pytest
 from support import ROOT, Job, command, losses, mpirun, read_metrics, run, succeed
 
 
-@pytest.fixture
-def job(tmp_path):
-    return Job(tmp_path)
-
-
 def test_learns_text_and_reports_it(tmp_path):
     text = tmp_path / "a book, é.txt"
     text.write_text("".join(f"{n} times two is {2 * n}.\n" for n in range(2000)))

@@ -119,6 +119,6 @@ def muon_notices_ranks_that_differ(job):
     model = job.shard(Stack(), mesh=mesh)
     optimizer = muon(model)
     passes()(model, job.rank)
-    model.layers[job.rank].wide.weight.grad = None
+    model.layers[min(job.rank, 1)].wide.weight.grad = None
     with raises("rank 0 steps Muon on 8 matrices .* where rank . steps Muon"):
         optimizer.step()

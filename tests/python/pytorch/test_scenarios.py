@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from support import DEVICE, STANDIN, succeed
+from support import DEVICE, needs_standins, succeed
 
 from pytorch.run import command, environment
 
@@ -25,7 +25,7 @@ def test_scenarios(launcher, ranks, selection):
     check(launcher, ranks, DEVICE, selection)
 
 
-@pytest.mark.skipif(not STANDIN.exists(), reason="built without CUDA")
+@needs_standins
 def test_the_cuda_back_end_on_its_stand_ins():
     fused = ("fused_adamw_is_torchs", "fused_adamw_keeps_the_cast_right", "muon_is_torchs")
     mistakes = ("next_step_is_right_after_an_exception", "ranks_build_different_models")
@@ -41,3 +41,5 @@ def check(launcher, ranks, device, selection):
     done = succeed(command(launcher, ranks, device, *selection), env=environment(device))
     passed = re.search(r"scenarios: (\d+) passed", done.stdout)
     assert passed and int(passed[1]) >= len(selection), done.stdout
+    skipped = re.findall(r"(?m)^skipped .*: (needs \d+ ranks)$", done.stdout)
+    assert ranks < 3 or not skipped, done.stdout

@@ -1,0 +1,52 @@
+"""Jobs that a test interrupts while they run."""
+
+import contextlib
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+ENDLESS = {"steps": 10**8, "schedule": "constant"}
+
+
+def ranks_of(process):
+    """The launcher's children, by rank."""
+    found = {}
+    with contextlib.suppress(OSError, StopIteration):
+        for children in Path(f"/proc/{process.pid}/task").glob("*/children"):
+            for pid in children.read_text().split():
+                variables = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
+                rank = next(v for v in variables if v.startswith(b"OMPI_COMM_WORLD_RANK="))
+                found[int(rank.partition(b"=")[2])] = int(pid)
+    return found
+
+
+def kill(process, ranks):
+    process.kill()
+    for pid in ranks:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def started(words):
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(words, text=True, **pipes) as process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                kill(process, ranks_of(process).values())
+
+
+def await_step(process):
+    """Returns what the job has printed by its first step."""
+    said = ""
+    while (line := process.stdout.readline()) and not line.startswith("step"):
+        said += line
+    return said
+
+
+def ending(process):
+    said = process.communicate(timeout=120)[0]
+    return process.returncode, said
