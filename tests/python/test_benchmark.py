@@ -140,7 +140,23 @@ def test_samples_are_split_by_part_within_the_steady_steps() -> None:
         ("flatshard", 1.5, "write (/lib/libc.so.6)"),  # Saving the model.
     ]
     lines = [f"  {thread}  {time:.6f}:  7f00 {code}" for thread, time, code in samples]
-    assert list(breakdown.split(lines, [9, 11]).values()) == [3, 2, 0.5, 1, 1.5, 0.5, 1.5]
+    parts = breakdown.split(lines, [9, 11], "flatshard")
+    assert list(parts.values()) == [3, 2, 0.5, 1, 1.5, 0.5, 1.5]
+
+
+@pytest.mark.parametrize(
+    ("thread", "code", "part"),
+    [
+        ("python", "mkl_blas_def_sgemm_kernel_0_zen (libtorch_cpu.so)", breakdown.GEMMS),
+        ("python", "at::native::cpu_flash_attention_backward<float> (libt)", breakdown.ATTENTION),
+        ("python3", "at::native::fused_adam_kernel (libtorch_cpu.so)", breakdown.OPTIMIZER),
+        ("python", "at::native::cat_serial_kernel (libtorch_cpu.so)", breakdown.OTHER),
+        ("python", "_PyEval_EvalFrameDefault (libpython3.11.so)", breakdown.HOST),
+        ("pt_gloo_runloop", "at::native::direct_copy_kernel (libt)", breakdown.COLLECTIVES),
+    ],
+)
+def test_pytorchs_samples_are_told_by_their_code(thread: str, code: str, part: str) -> None:
+    assert breakdown.torch_part_of(thread, code) == part
 
 
 def test_bf16_is_left_out_with_a_reason(monkeypatch: pytest.MonkeyPatch) -> None:
