@@ -10,7 +10,7 @@ PYTHON := $(VENV)/bin/python
 UNITY ?= ON
 SETTINGS = --log-level=WARNING -DFLATSHARD_CUDA=$(CUDA) -DCMAKE_UNITY_BUILD=$(UNITY) $(CMAKE_ARGS)
 
-.PHONY: build demo test test-build sanitize lint benchmark gpu-bundle venv clean
+.PHONY: build demo test test-build sanitize lint-tools lint benchmark gpu-bundle venv clean
 .NOTPARALLEL:
 
 build:
@@ -41,8 +41,10 @@ sanitize-asan sanitize-tsan: sanitize-%: venv
 	cmake --build build/$* -j $(JOBS) $(BUILT)
 	scripts/run-sanitized $* -j $(TEST_JOBS) $(CHOSEN)
 
-lint: test-build
+lint-tools: test-build
 	@scripts/install-packages lint browser
+
+lint: lint-tools
 	$(PYTHON) scripts/lint.py
 
 benchmark: test-build

@@ -73,10 +73,17 @@ set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_EXTENSIONS OFF)
 set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)  # Which CMake before 3.25.2 does not know.
 
-add_library(flatshard_cuda_kernels OBJECT
+set(kernels
   kernels/adamw.cu kernels/cross_entropy.cu kernels/documents.cu kernels/elementwise.cu
   kernels/embedding.cu kernels/muon.cu kernels/plain_attention.cu kernels/rms_norm.cu
   kernels/scalars.cu kernels/sums.cu)
+if(CMAKE_UNITY_BUILD AND CMAKE_VERSION VERSION_LESS 3.31)  # From which CMake does this itself.
+  list(TRANSFORM kernels REPLACE ".+" "#include \"cuda/\\0\"\n")
+  list(JOIN kernels "" includes)
+  file(CONFIGURE OUTPUT all_kernels.cu CONTENT "@includes@" @ONLY)
+  set(kernels ${CMAKE_CURRENT_BINARY_DIR}/all_kernels.cu)
+endif()
+add_library(flatshard_cuda_kernels OBJECT ${kernels})
 target_include_directories(flatshard_cuda_kernels PRIVATE
   ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/csrc)
 target_compile_options(flatshard_cuda_kernels PRIVATE

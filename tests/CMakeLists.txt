@@ -1,9 +1,10 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
-# The tests' own code is not worth the optimizer's time.
+# The tests' own code is not worth the optimizer's time, nor UBSan's.
 add_library(test_settings INTERFACE)
-target_compile_options(test_settings INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
+target_compile_options(test_settings INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-O0;-fno-sanitize=undefined>")
 target_include_directories(test_settings INTERFACE ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(test_settings INTERFACE flatshard flatshard_internal GTest::gmock)
 

@@ -17,7 +17,8 @@ function(flatshard_kernels set)
     kernels/sums.cpp kernels/tile.cpp)
   target_link_libraries(flatshard_${set} PRIVATE flatshard_internal)
   target_compile_definitions(flatshard_${set} PRIVATE FLATSHARD_ISA=${set})
-  target_compile_options(flatshard_${set} PRIVATE -ffp-contract=off -fno-math-errno ${ARGN})
+  target_compile_options(flatshard_${set} PRIVATE -ffp-contract=off -fno-math-errno ${ARGN}
+    $<$<CONFIG:Debug>:-O1>)  # Or they take most of the sanitizers' runs.
   target_link_libraries(flatshard PRIVATE flatshard_${set})
 endfunction()
 

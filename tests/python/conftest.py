@@ -6,13 +6,12 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
-from support import BUILD, Job  # noqa: E402
+from support import IMPORT_PATH, Job  # noqa: E402
 
-# The package as the build lays it out, for these tests and for the ranks that they launch.
-sys.path.insert(0, str(BUILD / "python"))
-os.environ["PYTHONPATH"] = os.pathsep.join(
-    filter(None, [str(BUILD / "python"), os.environ.get("PYTHONPATH")])
-)
+# PyTorch's idle threads would spin on the core that the other worker needs.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+sys.path.insert(0, IMPORT_PATH[0])
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*IMPORT_PATH, os.getenv("PYTHONPATH")]))
 
 
 @pytest.fixture

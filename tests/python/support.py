@@ -16,6 +16,8 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("FLATSHARD_BUILD", ROOT / "build" / "release")).resolve()
 PROGRAM = BUILD / "bin" / "flatshard"
 STANDIN = BUILD / "tests" / "standin" / "bin" / "flatshard"  # Its CUDA runs without a GPU.
+# For PYTHONPATH: the package as the build lays it out, and the tests' own start-up.
+IMPORT_PATH = [str(BUILD / "python"), str(Path(__file__).with_name("site"))]
 DEVICE = os.environ.get("FLATSHARD_TEST_DEVICE", "cpu")
 ON_STANDINS = {"program": STANDIN, "device": "cuda"}
 needs_standins = pytest.mark.skipif(not STANDIN.exists(), reason="built without CUDA")

@@ -30,7 +30,7 @@ NOT_RUN = {
     r"^(sudo apt-get|pip install) ": "needs the network",
     r"^python3 -m venv |^\. \S+/activate$": "only prepares for pip",
     r"^sbatch ": "needs a cluster; test_cuda.py runs the script against mocks",
-    r"cluster\.toml": "needs a cluster; test_plan.py writes and reads a profile of one node",
+    r"cluster\.toml": "needs a cluster; test_doctor.py writes and reads a profile of one node",
     r"flatshard doctor$": "covered by test_doctor.py",
     r"^cmake |/custom_block ": "covered by test_install.py",
     r" train\.py$|pytorch/run\.py ": "needs GPUs; test_scenarios.py has mpirun and torchrun",

@@ -1,12 +1,16 @@
 """`flatshard doctor` as a user runs it. tests/doctor shows that it finds planted faults."""
 
+import json
 import os
 
-from support import DEVICE, command, run, succeed
+from support import DEVICE, command, refusal, run, succeed
 
 
-def test_two_ranks_get_one_report_and_one_verdict():
-    lines = succeed(command("doctor", ranks=2, device=DEVICE)).stdout.splitlines()
+def test_two_ranks_get_one_report_one_verdict_and_a_profile_that_plan_reads(tmp_path):
+    profile = tmp_path / "here.toml"
+    done = succeed(command("doctor", ranks=2, device=DEVICE, profile=profile))
+    *lines, written = done.stdout.splitlines()
+    assert written.split() == ["profile", str(profile)]
     assert [line for line in lines if "verdict" in line] == [lines[-1]]
     assert lines[-1].startswith("verdict: fit to train")
     topics = [line.split()[0] for line in lines]
@@ -15,6 +19,13 @@ def test_two_ranks_get_one_report_and_one_verdict():
     assert ("cuda" in topics) == (DEVICE == "cpu")
     assert any("reduce-scatter at" in line for line in lines)
     assert any("libmpi.so" in line for line in lines)
+
+    plan = command("plan", model="tiny", hardware=profile, json=True)
+    found = json.loads(succeed([*plan, "--ranks", "2"]).stdout)
+    assert found["fits"]
+    assert found["step_ms"] >= found["comm_ms"] > 0
+    assert "no [network] figures" in refusal([*plan, "--ranks", "3"])
+    assert "already exists" in refusal(command("doctor", device=DEVICE, profile=profile))
 
 
 def test_a_device_that_cannot_be_opened_is_a_failing_verdict_with_its_reason():

@@ -158,16 +158,6 @@ def test_the_docs_give_each_published_rows_true_error():
     assert f"median error is {statistics.median(errors[6:]):.1%}" in docs
 
 
-def test_the_doctor_writes_a_profile_that_plan_reads(tmp_path):
-    profile = tmp_path / "here.toml"
-    succeed(command("doctor", ranks=2, device="cpu", profile=profile))
-    found = plan(ranks=2, hardware=profile)
-    assert found["fits"]
-    assert found["step_ms"] >= found["comm_ms"] > 0
-    assert "no [network] figures" in refusal(plan_command(ranks=3, hardware=profile))
-    assert "already exists" in refusal(command("doctor", device="cpu", profile=profile))
-
-
 @needs_standins
 def test_train_refuses_with_a_setting_that_fits_and_auto_finds_it(tmp_path):
     job = Job(tmp_path, num_hidden_layers=4)

@@ -9,7 +9,7 @@ from pathlib import Path
 TESTS = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(TESTS))
 
-from support import BUILD, DEVICE, STANDIN, mpirun  # noqa: E402
+from support import DEVICE, IMPORT_PATH, STANDIN, mpirun  # noqa: E402
 
 LAUNCHERS = ("mpirun", "torchrun", "tcp", "none")
 
@@ -31,7 +31,7 @@ def launch(launcher, ranks):
 
 
 def environment(device="cpu", **settings):
-    path = os.pathsep.join([str(BUILD / "python"), str(TESTS)])
+    path = os.pathsep.join([*IMPORT_PATH, str(TESTS)])
     defaults = {"FLATSHARD_STRESS": "1", "FLATSHARD_TIMEOUT": "60", "GLOO_SOCKET_IFNAME": "lo"}
     if device == "standin":
         settings |= {"LD_LIBRARY_PATH": str(STANDIN.parents[1] / "lib")}

@@ -1,5 +1,6 @@
 """One rank of run.py: `worker DEVICE [NAME...]`. It stops at the first failure."""
 
+import gc
 import importlib
 import inspect
 import shutil
@@ -50,7 +51,9 @@ def main():
     dist.broadcast_object_list(folder)
     job = Job(device, Path(folder[0]))
     counts = {"ok": 0, "skipped": 0}
-    for scenario in scenarios(selection):
+    chosen = scenarios(selection)
+    gc.freeze()  # Or each collection walks through all that has been imported.
+    for scenario in chosen:
         torch.manual_seed(0)
         start, outcome, reason = time.monotonic(), "ok", ""
         try:
