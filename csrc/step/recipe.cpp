@@ -66,12 +66,12 @@ void check_sharding(const TrainOptions& o) {
   if (o.zero < 1 || o.zero > 3) fail("--zero is {}, but must be 1, 2 or 3", o.zero);
   check_count("--replicas", o.device.replicas, 1);
   if (!o.device.reproducible) return;
-  constexpr const char* kWhy = "adds gradients in an order that depends on the number of ranks";
   if (o.device.register_buffers) {
     fail(
         "--reproducible stages gradients in memory that --register-buffers leaves out, and NCCL "
         "forbids the mix; drop one of them");
   }
+  constexpr const char* kWhy = "adds gradients in an order that depends on the number of ranks";
   if (o.zero == 1) fail("--zero 1 {}; use --zero 2 or 3, or drop --reproducible", kWhy);
   if (o.device.replicas > 1) {
     fail("--replicas {} {}; use --replicas 1, or drop --reproducible", o.device.replicas, kWhy);

@@ -64,6 +64,8 @@ TEST(CudaStart, EachThingThatIsMissingOrDoesNotMatchIsNamedOnEveryRank) {
   }
   EXPECT_THAT(refusal(2, {.device = 8}), HasSubstr("there is no GPU 8: this process sees 8"));
   EXPECT_THAT(refusal(2, {.timeout = std::chrono::seconds(0)}), HasSubstr("--timeout"));
+  EXPECT_THAT(refusal(2, {.register_buffers = true, .reproducible = true}),
+              HasSubstr("NCCL forbids the mix"));
 }
 
 TEST(CudaStart, RanksMustAgreeOnBeingReproducible) {
