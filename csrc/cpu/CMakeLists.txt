@@ -27,5 +27,6 @@ endfunction()
 flatshard_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   flatshard_kernels(avx2 -mavx2 -mfma)
-  flatshard_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+  # The bf16 instructions appear only where the source names them, which is behind a check.
+  flatshard_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16 -mfma)
 endif()

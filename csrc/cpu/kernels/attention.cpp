@@ -3,6 +3,9 @@
 // Scores are kept transposed, a row for each key and a lane for each query. A query's maximum and
 // sum then run down a column, and no step adds across the lanes of a vector. Tiles that the mask
 // hides wholly are skipped. Names that end in `_t` are such (features or keys, queries) tiles.
+//
+// Scores are scaled after their product, so that rounding a factor to bf16 changes only the
+// probabilities and their gradients, as on tensor cores.
 #include <algorithm>
 #include <array>
 #include <utility>
@@ -33,6 +36,7 @@ class Head {
         padded_dim(round_up(dim, kLanes)),
         scale(1 / std::sqrt(static_cast<float>(dim))),
         lse(op.lse.row<float>() + task * length),
+        multiply(multiply_for(op.q.dtype)),
         window_(op.window > 0 ? std::min(op.window, length) : length),
         first_row_(task / (op.q.cols / dim) * length),
         index_(task % (op.q.cols / dim)),
@@ -42,8 +46,8 @@ class Head {
     const int64_t kv_index = index_ / (op.q.cols / op.k.cols);
     k = take(length, padded_dim);
     v = take(length, padded_dim);
-    widen(k, op.k.slice_rows(first_row_, length).slice_cols(kv_index * dim, dim), length, 1);
-    widen(v, op.v.slice_rows(first_row_, length).slice_cols(kv_index * dim, dim), length, 1);
+    widen(k, op.k.slice_rows(first_row_, length).slice_cols(kv_index * dim, dim), length);
+    widen(v, op.v.slice_rows(first_row_, length).slice_cols(kv_index * dim, dim), length);
   }
 
   Tile take(int64_t rows, int64_t cols) {
@@ -56,18 +60,18 @@ class Head {
         .slice_cols(index_ * dim, dim);
   }
 
-  // Fills `rows` with factor times the queries' rows, and `rows_t` with their transpose.
-  void read(Tile rows, Tile rows_t, const Tensor& tensor, Span queries, float factor) const {
-    widen(rows, part(tensor, queries), queries.lanes(), factor);
+  // Fills `rows` with the queries' rows, and `rows_t` with their transpose.
+  void read(Tile rows, Tile rows_t, const Tensor& tensor, Span queries) const {
+    widen(rows, part(tensor, queries), queries.lanes());
     transpose(rows_t, rows, queries.lanes(), padded_dim);
   }
 
   // The reverse, by way of `rows`.
-  void write(const Tensor& tensor, Span queries, Tile rows_t, Tile rows, float factor) const {
+  void write(const Tensor& tensor, Span queries, Tile rows_t, Tile rows) const {
     transpose(rows, rows_t, padded_dim, queries.lanes());
     const Tensor to = part(tensor, queries);
     with_type_of(to, [&]<class T>(T) {
-      for (int64_t r = 0; r < to.rows; ++r) copy_row(to.row<T>(r), rows[r], dim, false, factor);
+      for (int64_t r = 0; r < to.rows; ++r) copy_row(to.row<T>(r), rows[r], dim);
     });
   }
 
@@ -95,16 +99,17 @@ class Head {
   const int64_t padded_dim;
   const float scale;
   float* const lse;
+  const Multiply multiply;
   Tile k{};
   Tile v{};
 
  private:
   // Columns past `dim`, and rows from the tensor's end up to `rows`, become zero.
-  void widen(Tile to, const Tensor& from, int64_t rows, float factor) const {
+  void widen(Tile to, const Tensor& from, int64_t rows) const {
     with_type_of(from, [&]<class T>(T) {
       for (int64_t r = 0; r < from.rows; ++r) {
-        for_each_vector(dim, [out = to[r], in = from.row<T>(r), factor](int64_t i, int64_t n) {
-          store(out + i, load(in + i, n) * factor);
+        for_each_vector(dim, [out = to[r], in = from.row<T>(r)](int64_t i, int64_t n) {
+          store(out + i, load(in + i, n));
         });
       }
     });
@@ -147,10 +152,11 @@ void forward(const op::Attention& op, int64_t task) {
   const Tile q_t = head.take(head.padded_dim, kTile);
   const Tile out_t = head.take(head.padded_dim, kTile);
   const Tile s_t = head.take(kTile, kTile);
+  const float scale = head.scale;
 
   for (int64_t first = 0; first < head.length; first += kTile) {
     const Span queries{first, std::min(kTile, head.length - first)};
-    head.read(rows, q_t, op.q, queries, head.scale);
+    head.read(rows, q_t, op.q, queries);
     std::fill(out_t[0], out_t[head.padded_dim], 0.0F);
     std::array<float, kTile> sums{};
     std::array<float, kTile> tops{};
@@ -163,28 +169,29 @@ void forward(const op::Attention& op, int64_t task) {
         for (int64_t j = 0; j < keys.count; ++j) top = max(top, load(s_t[j] + c));
         Vec sum{};
         for (int64_t j = 0; j < keys.count; ++j) {
-          const Vec p = exp(load(s_t[j] + c) - top);
+          const Vec p = exp((load(s_t[j] + c) - top) * scale);
           store(s_t[j] + c, p);
           sum += p;
         }
-        const Vec shrink = exp(old_top - top);
+        const Vec shrink = exp((old_top - top) * scale);
         scale_columns(out_t, head.dim, c, shrink);
         store(&sums[c], fma(load(&sums[c]), shrink, sum));
         store(&tops[c], top);
       }
-      multiply(out_t, transposed(head.v.from_row(keys.first)), s_t,
-               {head.dim, queries.lanes(), keys.count}, true);
+      head.multiply(out_t, transposed(head.v.from_row(keys.first)), s_t,
+                    {head.dim, queries.lanes(), keys.count}, true);
     });
 
     for (int64_t c = 0; c < queries.lanes(); c += kLanes) {
       scale_columns(out_t, head.dim, c, 1.0F / load(&sums[c]));
     }
-    head.write(op.out, queries, out_t, rows, 1);
-    for (int64_t i = 0; i < queries.count; ++i) head.lse[first + i] = tops[i] + std::log(sums[i]);
+    head.write(op.out, queries, out_t, rows);
+    for (int64_t i = 0; i < queries.count; ++i)
+      head.lse[first + i] = tops[i] * scale + std::log(sums[i]);
   }
 }
 
-// With p the probabilities: d_s = p (d_p - delta), where delta is each query's d_out . out.
+// With p the probabilities: d_s = scale p (d_p - delta), where delta is each query's d_out . out.
 // d_k and d_v receive this query head's share alone.
 void backward(const op::AttentionBackward& op, int64_t task, Tile d_k, Tile d_v) {
   Head head(op.forward, task, 7);
@@ -195,13 +202,14 @@ void backward(const op::AttentionBackward& op, int64_t task, Tile d_k, Tile d_v)
   const Tile d_q_t = head.take(head.padded_dim, kTile);
   const Tile p_t = head.take(kTile, kTile);
   const Tile d_s_t = head.take(kTile, kTile);
+  const float scale = head.scale;
   std::fill(d_k[0], d_k[head.length], 0.0F);
   std::fill(d_v[0], d_v[head.length], 0.0F);
 
   for (int64_t first = 0; first < head.length; first += kTile) {
     const Span queries{first, std::min(kTile, head.length - first)};
-    head.read(q, q_t, op.forward.q, queries, head.scale);
-    head.read(d_out, d_out_t, op.d_out, queries, 1);
+    head.read(q, q_t, op.forward.q, queries);
+    head.read(d_out, d_out_t, op.d_out, queries);
     std::fill(d_q_t[0], d_q_t[head.padded_dim], 0.0F);
     std::array<float, kTile> lse{};
     std::array<float, kTile> delta{};
@@ -213,22 +221,22 @@ void backward(const op::AttentionBackward& op, int64_t task, Tile d_k, Tile d_v)
     });
 
     head.for_each_key_tile(queries, q_t, p_t, [&](Span keys) {
-      multiply(d_s_t, plain(head.v.from_row(keys.first)), d_out_t,
-               {keys.count, queries.lanes(), head.dim}, false);
+      head.multiply(d_s_t, plain(head.v.from_row(keys.first)), d_out_t,
+                    {keys.count, queries.lanes(), head.dim}, false);
       for (int64_t j = 0; j < keys.count; ++j) {
         for (int64_t c = 0; c < queries.lanes(); c += kLanes) {
-          const Vec p = exp(load(p_t[j] + c) - load(&lse[c]));
+          const Vec p = exp(load(p_t[j] + c) * scale - load(&lse[c]));
           store(p_t[j] + c, p);
-          store(d_s_t[j] + c, p * (load(d_s_t[j] + c) - load(&delta[c])));
+          store(d_s_t[j] + c, p * scale * (load(d_s_t[j] + c) - load(&delta[c])));
         }
       }
       const Extent by_key{keys.count, head.padded_dim, queries.count};
-      multiply(d_v.from_row(keys.first), plain(p_t), d_out, by_key, true);
-      multiply(d_k.from_row(keys.first), plain(d_s_t), q, by_key, true);
-      multiply(d_q_t, transposed(head.k.from_row(keys.first)), d_s_t,
-               {head.dim, queries.lanes(), keys.count}, true);
+      head.multiply(d_v.from_row(keys.first), plain(p_t), d_out, by_key, true);
+      head.multiply(d_k.from_row(keys.first), plain(d_s_t), q, by_key, true);
+      head.multiply(d_q_t, transposed(head.k.from_row(keys.first)), d_s_t,
+                    {head.dim, queries.lanes(), keys.count}, true);
     });
-    head.write(op.d_q, queries, d_q_t, q, head.scale);
+    head.write(op.d_q, queries, d_q_t, q);
   }
 }
 

@@ -145,6 +145,33 @@ inline void store(BFloat16* to, Vec x, int64_t count = kLanes) {
   std::memcpy(static_cast<void*>(to), &half, 2 * count);
 }
 
+// A lane may also hold a pair of bf16 values, the first in its low half. Only a CPU that
+// `prefers_pairs` may call the three functions on them. They treat denormal values as zero.
+#ifdef __AVX512BF16__
+// AMD's dot product of pairs does twice the work of a fused multiply-add in the same time. Other
+// makers' have not been measured.
+inline bool prefers_pairs() {
+  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+}
+
+// The values of `first` and then of `second`, rounded, and each paired with its neighbour.
+inline Vec pair_neighbours(Vec first, Vec second) {
+  return std::bit_cast<Vec>(_mm512_cvtne2ps_pbh(second, first));
+}
+
+// Each lane of `first` paired with the same lane of `second`, rounded.
+inline Vec pair_lanes(Vec first, Vec second) {
+  constexpr Bits kLane{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return Vec(_mm512_permutexvar_epi16(__m512i(kLane | (kLane + 16) << 16),
+                                      __m512i(pair_neighbours(first, second))));
+}
+
+// a b + c, for both values of each pair.
+inline Vec fma_of_pairs(Vec a, Vec b, Vec c) {
+  return _mm512_dpbf16_ps(c, std::bit_cast<__m512bh>(a), std::bit_cast<__m512bh>(b));
+}
+#endif
+
 // Calls body(i, count) for each vector of `size` elements. Only the last may be short, and it goes
 // through the same code, so an element's result does not depend on where it lies.
 template <class Body>

@@ -30,7 +30,9 @@ struct Extent {
 };
 
 // out (rows, cols) becomes, or grows by, a (rows, depth) b (depth, cols).
-void multiply(Tile out, Factor a, Tile b, Extent extent, bool accumulate);
+using Multiply = void (*)(Tile out, Factor a, Tile b, Extent extent, bool accumulate);
+// For bf16 it may round the factors to that, where doing so is faster. The sums are always fp32.
+Multiply multiply_for(DType dtype);
 
 // out (cols, rows) = the transpose of in (rows, cols). Both are multiples of kLanes.
 void transpose(Tile out, Tile in, int64_t rows, int64_t cols);
