@@ -5,6 +5,7 @@
 #include <array>
 #include <string>
 
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): libc uses reserved names.
 extern "C" ssize_t write(int descriptor, const void* bytes, size_t count) {
   std::array<char, 4096> path{};
   const std::string link = "/proc/self/fd/" + std::to_string(descriptor);
